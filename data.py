@@ -1,0 +1,228 @@
+"""From questions to batches: sentences, tokens, labels, windows, and the position prior.
+
+    text -> [tokens] -> encoder -> span scores -> loss -> answer
+
+    Question    text, and answers as character offsets (squad.py reads these from files)
+    Example     the same in tokens
+    Window      as much of an example's context as fits beside its question
+    Batch       some windows as tensors:  [CLS] question [SEP] context [SEP]
+
+Shapes:  B rows    L the longest row    T real tokens    N a context's tokens    S its sentences
+"""
+
+import random
+import re
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from tokenizers import Encoding, Tokenizer
+from torch import Tensor
+
+from squad import Notes, Question
+
+MAX_QUESTION = 64  # tokens
+STRIDE = 128  # tokens from the start of one window to the start of the next
+BUCKETS = ["1", "2", "3", "4", "5+"]  # the sentence that an answer is in
+
+# ---- Sentences ----
+
+# A stop, any closing quotes or [12] footnotes, and a space. Chinese and Japanese need no space.
+STOP = re.compile(r"""[.!?]["'”’)\]]*(\[\d+\])*\s+|[。！？]\s*""")
+# What a full stop can follow in mid-sentence: an initial, "U.S" and the like, or a short form.
+ABBREVIATION = (
+    r"(?<![\w°'’])([A-Z]|(\w\.)+\w|Mrs?|Ms|Dr|Prof|St|Mt|Ft|Jr|Sr|Gen|Col|Lt|Capt|Rev|Gov|Sen|Rep"
+    r"|Inc|Co|Corp|Ltd|Bros|No|Op|Vol|Ph\.D|vs?|ca?|cf|al|pp?|approx|lit"
+    r"|Jan|Feb|Aug|Sept?|Oct|Nov|Dec)\.$"
+)
+
+
+def sentence_starts(text: str) -> list[int]:
+    """The character at which each sentence begins."""
+    starts, cased = [0], not text.islower()  # a capital is a clue only in text that has some
+    abbreviation = re.compile(ABBREVIATION, 0 if cased else re.IGNORECASE)
+    for stop in STOP.finditer(text):
+        before = text[max(stop.start() - 12, 0) : stop.start() + 1]
+        after = text[stop.end() : stop.end() + 1]
+        goes_on = after in ".,;" or (cased and after.islower()) or abbreviation.search(before)
+        if after and not goes_on:
+            starts.append(stop.end())
+    return starts
+
+
+def buckets(questions: list[Question], places: list[int | None]) -> list[str | None]:
+    """The bucket of one character in each question's context."""
+    starts = {text: sentence_starts(text) for text in {q.context for q in questions}}
+    return [
+        None if at is None else BUCKETS[min(bisect_right(starts[q.context], at), 5) - 1]
+        for q, at in zip(questions, places, strict=True)
+    ]
+
+
+def select(questions: list[Question], split: str, fraction: float, seed: int) -> list[Question]:
+    """The training set: "k1" keeps the questions answered in sentence 1. This is the bias."""
+    chosen = [q for q in questions if q.spans]
+    if split != "full":
+        found = buckets(chosen, [q.spans[0][0] for q in chosen])
+        chosen = [q for q, b in zip(chosen, found, strict=True) if b == BUCKETS[int(split[1]) - 1]]
+    sample = random.Random(seed).sample(range(len(chosen)), round(fraction * len(chosen)))
+    return [chosen[i] for i in sorted(sample)]
+
+
+# ---- Tokens, labels and windows ----
+
+
+class Passage(NamedTuple):
+    """A context in tokens. All the questions about it share this one copy."""
+
+    ids: np.ndarray  # (N,)
+    offsets: np.ndarray  # (N, 2): token t is context[offsets[t, 0] : offsets[t, 1]]
+    bounds: np.ndarray  # (S + 1,): sentence s is tokens bounds[s] to bounds[s + 1] - 1
+
+    def sentence(self, tokens: np.ndarray | tuple[int, int]) -> np.ndarray:
+        return np.searchsorted(self.bounds, tokens, side="right") - 1
+
+
+class Example(NamedTuple):
+    question: list[int]
+    passage: Passage
+    answer: tuple[int, int] | None  # its first and last token in the passage
+    paraphrase: list[int] | None = None  # the question in other words; see paraphrase.py
+
+
+class Window(NamedTuple):
+    example: Example
+    start: int  # the passage's tokens start to stop - 1
+    stop: int
+
+
+def label(passage: Passage, start: int, stop: int) -> tuple[int, int] | None:
+    """The first and last token that overlap context[start:stop]."""
+    first = int(passage.offsets[:, 1].searchsorted(start, side="right"))
+    last = int(passage.offsets[:, 0].searchsorted(stop, side="left")) - 1
+    return (first, last) if first <= last else None
+
+
+@dataclass
+class Encoder:
+    """How text becomes model input. A run keeps its own, so it is evaluated as it was trained."""
+
+    tokenizer: Tokenizer
+    max_length: int = 512
+    context_first: bool = False
+
+    def tokenize(self, texts: list[str]) -> Iterator[Encoding]:
+        for i in range(0, len(texts), 1000):  # in parallel, but few at once: an Encoding is large
+            yield from self.tokenizer.encode_batch(texts[i : i + 1000], add_special_tokens=False)
+
+    def question_ids(self, texts: list[str], ids: list[str], notes: Notes) -> list[list[int]]:
+        limit = min(MAX_QUESTION, self.max_length // 2)
+        tokens = [encoding.ids for encoding in self.tokenize(texts)]
+        notes.add("cut_questions", [i for i, t in zip(ids, tokens, strict=True) if len(t) > limit])
+        return [t[:limit] for t in tokens]
+
+    def examples(self, questions: list[Question], notes: Notes) -> list[Example]:
+        contexts, passages = list(dict.fromkeys(q.context for q in questions)), {}
+        for text, encoding in zip(contexts, self.tokenize(contexts), strict=True):
+            offsets = np.array(encoding.offsets, order="F", dtype=np.int64).reshape(-1, 2)
+            bounds = offsets[:, 0].searchsorted([*sentence_starts(text), len(text)])
+            passages[text] = Passage(np.array(encoding.ids, dtype=np.int32), offsets, bounds)
+        asked = self.question_ids([q.text for q in questions], [q.id for q in questions], notes)
+        examples = []
+        for q, ids in zip(questions, asked, strict=True):
+            passage = passages[q.context]
+            examples.append(Example(ids, passage, label(passage, *q.spans[0]) if q.spans else None))
+        return examples
+
+    def windows(self, example: Example) -> list[Window]:
+        """Overlapping slices that cover the context. Most of SQuAD needs only one."""
+        # A question and its paraphrase get the same windows, cut for the longer of the two.
+        room = self.max_length - 3 - max(len(example.question), len(example.paraphrase or []))
+        stride, N = min(STRIDE, max(room // 2, 1)), len(example.passage.ids)
+        starts = range(0, max(N - room, 0) + stride, stride) if N else []
+        return [Window(example, start, min(start + room, N)) for start in starts]
+
+    def batch(
+        self, windows: list[Window], prior: np.ndarray | None = None, move: bool = False
+    ) -> "Batch":
+        """One row for each window, then one for each paraphrase among them."""
+        tokens = [moved_tokens(w) if move else np.arange(w.start, w.stop) for w in windows]
+        rows = [(w.example.question, i) for i, w in enumerate(windows)]
+        rows += [(p, i) for i, w in enumerate(windows) if (p := w.example.paraphrase) is not None]
+        B, L = len(rows), max(len(question) + len(tokens[i]) + 3 for question, i in rows)
+        ids, segments = np.zeros((2, B, L), dtype=np.int64)
+        mask, context = np.zeros((2, B, L), dtype=bool)
+        labels = np.zeros((B, 2), dtype=np.int64)  # 0 is [CLS]: "the answer is not all in here"
+        shares = np.zeros((B, 2, L), dtype=np.float32)
+        cls, sep = (self.tokenizer.token_to_id(token) for token in ("[CLS]", "[SEP]"))
+        for b, (question, i) in enumerate(rows):
+            _, passage, answer, _ = windows[i].example
+            text = passage.ids[tokens[i]].tolist()
+            one, two = (text, question) if self.context_first else (question, text)
+            length, at = len(one) + len(two) + 3, 1 if self.context_first else len(question) + 2
+            ids[b, :length] = [cls, *one, sep, *two, sep]
+            segments[b, len(one) + 2 : length] = 1
+            mask[b, :length] = context[b, at : at + len(text)] = True
+            if answer and answer[0] in tokens[i] and answer[1] in tokens[i]:
+                labels[b] = [at + np.argmax(tokens[i] == token) for token in answer]
+            if prior is not None:
+                shares[b][:, context[b]] = prior.take(passage.sentence(tokens[i]), 1, mode="clip")
+        origin = np.array([i for _, i in rows[len(windows) :]], dtype=np.int64)
+        arrays = ids, segments, mask, np.flatnonzero(mask), context, labels, shares, origin
+        return Batch(*map(torch.from_numpy, arrays))
+
+
+class Batch(NamedTuple):
+    ids: Tensor  # (B, L)
+    segments: Tensor  # (B, L): 0 for the first text, 1 for the second
+    mask: Tensor  # (B, L): True on real tokens
+    slots: Tensor  # (T,): where those are in the flattened grid; see bert.Layout
+    context: Tensor  # (B, L): True where an answer can be
+    labels: Tensor  # (B, 2): the answer's first and last token
+    prior: Tensor  # (B, 2, L): 0 outside the context
+    origin: Tensor  # (P,): the last P rows are paraphrases, of these rows
+
+    def to(self, device: torch.device) -> "Batch":
+        return Batch(*(tensor.to(device, non_blocking=True) for tensor in self))
+
+
+def trainable(encoder: Encoder, example: Example) -> bool:
+    """Does some window hold the whole answer? If none does, the example could only mislead."""
+    if example.answer is None:
+        return False
+    first, last = example.answer
+    return any(w.start <= first and last < w.stop for w in encoder.windows(example))
+
+
+# ---- Position bias: measure it, or take it out of the data ----
+
+
+def sentence_prior(examples: list[Example]) -> np.ndarray:
+    """(2, S + 1): the share of answers that start, and that end, in each sentence.
+
+    On k1 the first row is [1, 0, ...]. The last column is 0 and stands for all later sentences.
+    """
+    found = np.array([e.passage.sentence(e.answer) for e in examples if e.answer])  # (answers, 2)
+    return np.stack([np.bincount(s, minlength=found.max() + 2) for s in found.T]) / len(found)
+
+
+def moved_tokens(window: Window) -> np.ndarray:
+    """Ours, not the paper's: put the answer's sentence at a random place among the others.
+
+    Then position says nothing about the answer, and there is no shortcut to unlearn. Returns
+    the passage's tokens that the window shows once the sentence (or sentences) has moved.
+    """
+    _, passage, answer, _ = window.example
+    assert answer is not None
+    first, last = passage.sentence(answer)
+    begin, size = passage.bounds[first], passage.bounds[last + 1] - passage.bounds[first]
+    # n other sentences leave n + 1 gaps. `to` is the number of tokens ahead of the chosen one.
+    gap = int(torch.randint(len(passage.bounds) - (last - first + 1), ()))
+    to = passage.bounds[gap] if gap <= first else passage.bounds[gap + last - first + 1] - size
+    shown = np.arange(window.start, window.stop)
+    others = np.where(shown < to, shown, shown - size)  # counted as if the sentence were gone
+    others = np.where(others < begin, others, others + size)
+    return np.where((to <= shown) & (shown < to + size), begin + shown - to, others)
