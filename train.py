@@ -1,0 +1,288 @@
+"""Fine-tune BERT on a biased slice of SQuAD, then see whether it learned to read.
+
+    text -> tokens -> encoder -> span scores -> loss -> answer: this file runs it all
+
+    python train.py --split k1 --debias none --no-pg --no-hc    the disease
+    python train.py --split k1 --debias lm                      the paper's cure, PLM-PGHC
+
+The defaults are the paper's. If a run stops, the same command continues it.
+"""
+
+import hashlib
+import json
+import math
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+import cli
+import data
+import evaluate
+import fast
+import paraphrase
+import runs
+import squad
+from bert import Layout, read_json, weights_file
+from cli import flag
+from data import Batch, Encoder, Window
+from pghc import Objective, Reader
+
+
+@dataclass
+class Settings:
+    # The experiment
+    split: str = flag(
+        "k1",
+        "train on questions answered in this sentence; k5 is the fifth or later",
+        choices=["k1", "k2", "k3", "k4", "k5", "full"],
+    )
+    debias: str = flag(
+        "lm",
+        "rp random positions, bp bias product, lm learned mixin; and two that are not the "
+        "paper's: poe product of experts, move the answer's sentence",
+        choices=["none", "rp", "bp", "lm", "poe", "move"],
+    )
+    pg: bool = flag(True, "positional generalization: two views and a KL between them")
+    hc: bool = flag(True, "hierarchical combination: read a gated sum of all layers")
+    pos_dropout: float = flag(None, "PG's dropout rate p (default: 0.2, or 0.4 with rp)")
+    alpha: float = flag(None, "the weight of PG's KL (default: 2, or 4 with rp)")
+    pg_average: bool = flag(False, "eq. 6 literally: a third, averaged view carries the CE")
+    context_first: bool = flag(False, "put the context before the question")
+    # The model and the data
+    model: str = flag("google-bert/bert-base-uncased", "a BERT's hub name or folder")
+    train: str | None = flag(None, "training questions (default: download SQuAD's)")
+    dev: str | None = flag(None, "questions to score at the end (default: download SQuAD's)")
+    train_fraction: float = flag(1.0, "use this share of the split's questions, drawn by --seed")
+    max_length: int = flag(512, "tokens in a window")
+    # The optimiser
+    lr: float = flag(3e-5, "Adam's highest learning rate; it falls linearly to 0")
+    warmup: float = flag(0.0, "the share of steps over which the rate first rises")
+    epochs: int = flag(2, "passes over the training windows")
+    max_steps: int | None = flag(None, "train for this many steps instead of --epochs")
+    batch_size: int = flag(12, "windows in a step")
+    seed: int = flag(0, "decides the new weights, the order and all noise")
+    # Reworded questions: see paraphrase.py
+    paraphrases: str | None = flag(None, "JSON lines of {id, question, paraphrase}")
+    paraphrase_loss: str = flag(
+        "augment", "more examples, or a consistency loss", choices=["augment", "kl", "js"]
+    )
+    paraphrase_weight: float = flag(1.0, "the weight of the kl or js loss")
+    paraphrase_supervised: bool = flag(False, "with kl or js: the paraphrase shares the CE")
+    # How the run is carried out. These may change when it is continued.
+    out: str | None = flag(None, "the run folder (default: in runs/, named after the settings)")
+    device: str | None = flag(None, "cpu, cuda, cuda:1... (default: a GPU if there is one)")
+    micro_batch: int | None = flag(None, "save memory: add up a step from this many windows a pass")
+    save_every: int = flag(1000, "steps between checkpoints")
+    cuda_graphs: bool = flag(False, "replay passes as CUDA graphs; see docs/speed.md first")
+
+    def __post_init__(self) -> None:
+        p, alpha = (0.4, 4.0) if self.debias == "rp" else (0.2, 2.0)
+        self.pos_dropout = p if self.pos_dropout is None else self.pos_dropout
+        self.alpha = alpha if self.alpha is None else self.alpha
+        rules: list[tuple[str, str, Callable[[float], bool]]] = [
+            ("lr", "above 0", lambda x: 0 < x < math.inf),
+            ("alpha paraphrase_weight", "at least 0", lambda x: 0 <= x < math.inf),
+            ("pos_dropout warmup", "a share: at least 0 and below 1", lambda x: 0 <= x < 1),
+            ("train_fraction", "above 0 and at most 1", lambda x: 0 < x <= 1),
+            ("epochs max_steps batch_size micro_batch save_every", "at least 1", lambda x: x >= 1),
+            ("max_length", "at least 16", lambda x: x >= 16),
+            ("seed", "from 0 to 2^32 - 1", lambda x: 0 <= x < 2**32),
+        ]
+        for names, wanted, allowed in rules:
+            for name in names.split():
+                if (value := getattr(self, name)) is not None and not allowed(value):
+                    raise ValueError(f"--{name.replace('_', '-')} must be {wanted}, not {value}")
+        if self.pg_average and not self.pg:
+            raise ValueError("--pg-average needs PG: leave out --no-pg")
+        if self.paraphrase_loss != "augment" and not self.paraphrases:
+            raise ValueError("--paraphrase-loss needs --paraphrases")
+        if self.paraphrase_loss == "augment" and self.paraphrase_weight != 1:
+            raise ValueError("--paraphrase-weight needs --paraphrase-loss kl or js")
+
+    def experiment(self) -> dict[str, Any]:
+        """The settings that decide the result."""
+        free = ("out", "device", "micro_batch", "save_every", "cuda_graphs")
+        return {name: value for name, value in asdict(self).items() if name not in free}
+
+
+class Trainer:
+    """A model, its optimiser, and one training step."""
+
+    def __init__(self, s: Settings, reader: Reader, device: torch.device):
+        self.s, self.device = s, device
+        self.model = Objective(reader, s.debias, s.pg, s.pos_dropout, s.pg_average)
+        fast.accelerate(self.model.to(device).train().reader.bert, device)
+        self.parameters = list(self.model.parameters())
+        self.adam = torch.optim.AdamW(self.parameters, s.lr, weight_decay=0.0, fused=True)
+        # fp16 rounds small gradients to 0 unless the loss is scaled up. Otherwise this is inert.
+        fp16 = fast.precision(device) == torch.float16
+        self.scaler = torch.amp.GradScaler(device.type, enabled=fp16)
+        self.run_backward: Callable[[Batch, int], Tensor] = self.backward
+        if s.cuda_graphs:
+            positions = reader.bert.config.max_position_embeddings
+            self.run_backward = fast.Graphed(self.backward, positions)
+
+    def backward(self, batch: Batch, n: int) -> Tensor:
+        """Add this batch's part of the gradient of a step of n windows. Returns (loss, KL)."""
+        s, b = self.s, batch.to(self.device)
+        with fast.autocast(self.device):
+            ce, kl, log_p = self.model(
+                b.ids, b.segments, Layout(b.mask, b.slots), b.labels, b.prior
+            )
+        loss = ce + s.alpha * kl  # Eq. 15, (B,)
+        if P := len(b.origin):  # the last P rows are paraphrases: fold each into its original
+            extra = paraphrase.consistency(log_p, b.context, b.origin, s.paraphrase_loss)
+            extra = s.paraphrase_weight * extra
+            if s.paraphrase_supervised:  # the mean of the two losses, in place of the original's
+                extra = extra + (loss[-P:] - loss[b.origin]) / 2
+            loss, kl = loss[:-P].index_add(0, b.origin, extra), kl[:-P]
+        self.scaler.scale(loss.sum() / n).backward()
+        return torch.stack([loss.sum(), kl.sum()]).detach() / n
+
+    def step(self, batches: list[Batch], lr: float) -> Tensor:
+        """One update. Nothing here reads a value back, so the host never waits for a GPU."""
+        n = sum(len(batch.ids) - len(batch.origin) for batch in batches)
+        losses = torch.stack([self.run_backward(batch, n) for batch in batches]).sum(dim=0)
+        self.scaler.unscale_(self.adam)
+        torch.nn.utils.clip_grad_norm_(self.parameters, 1.0, foreach=True)
+        self.adam.param_groups[0]["lr"] = lr
+        self.scaler.step(self.adam)
+        self.scaler.update()
+        self.adam.zero_grad(set_to_none=not self.s.cuda_graphs)
+        return losses
+
+
+def learning_rate(s: Settings, step: int, steps: int) -> float:
+    """Up in a line over the warm-up, then down in a line to 0."""
+    warm = int(s.warmup * steps)
+    return s.lr * ((step + 1) / warm if step < warm else (steps - step) / (steps - warm))
+
+
+def fit(t: Trainer, encoder: Encoder, windows: list[Window], prior: np.ndarray, out: Path) -> dict:
+    """The loop. All chance follows from the seed and the step, so it can resume at any step."""
+    s, progress = t.s, {"step": 0.0, "seconds": 0.0}
+    per_epoch = math.ceil(len(windows) / s.batch_size)
+    steps, size = s.max_steps or s.epochs * per_epoch, s.micro_batch or s.batch_size
+    if (out / runs.CHECKPOINT).exists():
+        progress = runs.load_checkpoint(out, t.model, t.adam)
+        t.scaler.load_state_dict(t.scaler.state_dict() | {"scale": progress["scale"]})
+        print(f"continuing from step {progress['step']:.0f}", file=sys.stderr)
+    start, began = int(progress["step"]), time.monotonic() - progress["seconds"]
+    recent, curve, looked = [], [], began
+    bar = tqdm(range(start, steps), "training", total=steps, initial=start, mininterval=1)
+    with runs.deferred_signals() as signals, bar:
+        for step in bar:
+            epoch, i = divmod(step, per_epoch)
+            if i == 0 or step == start:
+                order = np.random.default_rng([s.seed, epoch]).permutation(len(windows))
+            torch.manual_seed(
+                int(np.random.SeedSequence([s.seed, epoch, i + 1]).generate_state(1)[0])
+            )
+            drawn = [windows[j] for j in order[i * s.batch_size : (i + 1) * s.batch_size]]
+            parts = [drawn[j : j + size] for j in range(0, len(drawn), size)]
+            batches = [encoder.batch(part, prior, move=s.debias == "move") for part in parts]
+            recent.append(t.step(batches, learning_rate(s, step, steps)))
+
+            # The rest is bookkeeping. Reading the loss waits for the GPU, so do it seldom.
+            done, stop = step + 1, bool(signals)
+            save = stop or (done % s.save_every == 0 and done < steps)
+            if save or done == steps or time.monotonic() > looked + 1:
+                values, recent, looked = torch.stack(recent).cpu(), [], time.monotonic()
+                if not values.isfinite().all():
+                    raise ValueError(f"the loss is not finite by step {done}: lower --lr")
+                curve += values[:, 0].tolist()
+                loss, kl = values.mean(dim=0).tolist()
+                bar.set_postfix(loss=f"{loss:.3f}", kl=f"{kl:.3f}", refresh=False)
+            if save:
+                progress = {"step": done, "seconds": looked - began, "scale": t.scaler.get_scale()}
+                runs.save_checkpoint(out, t.model, t.adam, progress)
+            if stop:
+                bar.write(f"saved step {done} in {out}: the same command continues", sys.stderr)
+                raise SystemExit(128 + signals[0])
+    last = curve[-100:]
+    return {
+        "steps": steps,
+        "train_seconds": round(time.monotonic() - began, 1),
+        "final_loss": sum(last) / len(last) if last else None,
+    }
+
+
+def train(s: Settings) -> dict:
+    # 1. Read and check everything that could fail, before any time is spent.
+    began, device = time.monotonic(), cli.pick_device(s.device)
+    if s.cuda_graphs and device.type != "cuda":
+        raise ValueError("--cuda-graphs needs a GPU")
+    files = {"train": s.train or squad.download("train"), "dev": s.dev or squad.download("dev")}
+    notes = {}
+    dev, notes["dev"] = squad.read_questions(files["dev"])
+    questions, notes["train"] = squad.read_questions(files["train"])
+    questions = data.select(questions, s.split, s.train_fraction, s.seed)
+    if not questions:
+        raise ValueError(f"--split {s.split} and --train-fraction leave no question to train on")
+    if s.paraphrases:
+        files["paraphrases"] = s.paraphrases
+        reworded, notes["paraphrases"] = paraphrase.read_paraphrases(s.paraphrases, questions)
+
+    # 2. Text -> windows of tokens, and the prior that their answers give.
+    encoder = runs.load_encoder(s.model, s.max_length, s.context_first)
+    by_id = dict(
+        zip((q.id for q in questions), encoder.examples(questions, notes["train"]), strict=True)
+    )
+    named = list(by_id.items())
+    if s.paraphrases:
+        named = paraphrase.attach(encoder, by_id, reworded, s.paraphrase_loss, notes["paraphrases"])
+    notes["train"].add("no_window", [id for id, e in named if not data.trainable(encoder, e)])
+    examples = [e for _, e in named if data.trainable(encoder, e)]
+    if not examples:
+        raise ValueError("no training answer fits in a window: raise --max-length")
+    windows = [window for example in examples for window in encoder.windows(example)]
+
+    # 3. A run is known by its settings and by what is in its files, wherever they are kept.
+    files["model"] = weights_file(s.model)
+    digests = {name: squad.digest(file) for name, file in files.items()}
+    identity = s.experiment() | {name: f"sha256 {d[:16]}" for name, d in digests.items()}
+    tag = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:6]
+    name = f"{s.split}-{s.debias}{'-pg' * s.pg}{'-hc' * s.hc}-seed{s.seed}-{tag}"
+    out = Path(s.out or Path("runs", name))
+    with runs.claim(out, identity):
+        print(
+            f"{out}: {len(questions)} questions, {len(windows)} windows, on {device}",
+            file=sys.stderr,
+        )
+
+        # 4. Train, and save the weights before anything else can go wrong.
+        if not (out / runs.WEIGHTS).exists():
+            torch.manual_seed(s.seed)
+            trainer = Trainer(s, runs.load_for_training(s.model, s.hc), device)
+            training = fit(trainer, encoder, windows, data.sentence_prior(examples), out)
+            runs.write_json(out / "training.json", training)
+            runs.save_trained(out, trainer.model.reader, encoder)
+            del trainer
+        (out / runs.CHECKPOINT).unlink(missing_ok=True)
+
+        # 5. Score what was saved, on all of dev: answers in every sentence.
+        reader, encoder = runs.load_trained(str(out))
+        fast.accelerate(reader.to(device).bert, device)
+        size = 2 * (s.micro_batch or s.batch_size)
+        answers = evaluate.predict(reader, encoder, dev, notes["dev"], size)
+        metrics = evaluate.score_answers(dev, answers)
+        predictions = {q.id: answer.text for q, answer in zip(dev, answers, strict=True)}
+        runs.write_json(out / "predictions.json", predictions)
+        metrics |= {"config": asdict(s) | {"out": str(out)}, "sha256": digests, "notes": notes}
+        metrics |= {"train_questions": len(questions), **read_json(out / "training.json")}
+        metrics |= {"seconds": round(time.monotonic() - began, 1), **runs.environment(device)}
+        metrics["format_version"] = runs.FORMAT_VERSION
+        runs.write_json(out / runs.METRICS, metrics)
+    return metrics
+
+
+if __name__ == "__main__":
+    cli.run(lambda s: print(evaluate.table(train(s))), Settings, __doc__)
