@@ -1,0 +1,155 @@
+"""Run named groups of experiments, and add each run's metrics to docs/results.jsonl.
+
+    python scripts/reproduce.py main              BERT-base, the paper's recipe: wants a GPU
+    python scripts/reproduce.py main --small      the 2-layer BERT: fine on a CPU
+
+Runs already in the results are skipped, and an interrupted one continues. The groups, in the
+order in which they are worth a GPU's time:
+
+    main        the paper's seven rows on k1; then poe, move, and move + PGHC
+    seeds       three seeds of lm, lm + PGHC, and our best (so it runs `holdout` first)
+    choices     --pg-average, --context-first, and PG or HC alone
+    splits      k2 to k5: none, lm, lm + PGHC, and our best
+    full        the paper's seven rows, trained on all of SQuAD
+    sweep       PG's p and alpha, one at a time
+    holdout     our variants, scored on training articles that they did not see
+    paraphrase  plain, augment, kl and js on 10% of SQuAD; needs --corpus
+"""
+
+import json
+import random
+import sys
+from dataclasses import MISSING, dataclass
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+
+import cli
+import evaluate
+import runs
+import squad
+import train
+from bert import read_json
+from cli import flag
+
+GROUPS = ["main", "seeds", "choices", "splits", "full", "sweep", "holdout", "paraphrase"]
+SMALL = {"model": "google/bert_uncased_L-2_H-128_A-2", "lr": 5e-4, "warmup": 0.1, "epochs": 1}
+PAPER = ["none", "rp", "rp+pg+hc", "bp", "bp+pg+hc", "lm", "lm+pg+hc"]
+OURS = ["poe", "move", "move+pg+hc"]
+SPLITS = ["k2", "k3", "k4", "k5"]
+# What --corpus holds; docs/paraphrase.md says where each comes from.
+CORPUS = {
+    "paraphrases": "train-paraphrases-fi.jsonl.gz",
+    "original": "dev-original.json.gz",
+    "paraphrased": "dev-paraphrased.json.gz",
+    "distractor": "dev-addonesent.json.gz",
+}
+
+
+@dataclass
+class Settings:
+    groups: list[str] = flag(MISSING, "what to run", nargs="+", choices=GROUPS)
+    small: bool = flag(False, "the 2-layer BERT: 1 epoch at 5e-4 with 10%% warm-up")
+    only: list[str] | None = flag(None, "just these methods, such as lm lm+pg+hc", nargs="+")
+    train: str | None = flag(None, "SQuAD's training file (default: download it)")
+    dev: str | None = flag(None, "SQuAD's dev file (default: download it)")
+    corpus: str = flag("corpus", "the folder of " + ", ".join(CORPUS.values()))
+    results: str = flag(str(ROOT / "docs/results.jsonl"), "name a new file to redo recorded runs")
+
+
+def experiments(group: str, best: str) -> list[tuple[str, dict[str, Any]]]:
+    """(method, other settings) for each run of a group. A method reads "lm+pg+hc"."""
+    alone = [f"{debias}+{part}" for debias in ("lm", "rp", "bp") for part in ("pg", "hc")]
+    sweep: list[dict[str, Any]] = [{"pos_dropout": p} for p in (0.1, 0.3, 0.4, 0.5, 0.6)]
+    sweep += [{"alpha": alpha} for alpha in (1.0, 3.0, 4.0, 5.0, 6.0)]
+    tenth = {"split": "full", "train_fraction": 0.1, "epochs": 2}
+    groups: dict[str, list[tuple[str, dict[str, Any]]]] = {
+        "main": [(method, {}) for method in PAPER + OURS],
+        "seeds": [(m, {"seed": seed}) for m in (best, "lm", "lm+pg+hc") for seed in range(3)],
+        "choices": [("lm+pg+hc", {choice: True}) for choice in ("pg_average", "context_first")]
+        + [(method, {}) for method in alone],
+        "splits": [(m, {"split": k}) for m in ("none", "lm", "lm+pg+hc", best) for k in SPLITS],
+        "full": [(method, {"split": "full"}) for method in [*PAPER, "none+pg+hc"]],
+        "sweep": [("lm+pg+hc", change) for change in sweep],
+        "holdout": [(method, {}) for method in OURS],
+        "paraphrase": [("none", tenth)]
+        + [("none", tenth | {"paraphrase_loss": loss}) for loss in ("augment", "kl", "js")],
+    }
+    return groups[group]
+
+
+def run_name(small: bool, method: str, other: dict[str, Any], holdout: bool = False) -> str:
+    """Such as "small/k1,lm+pg+hc,alpha=3.0/seed0": the key of a line in the results."""
+    changes = [f"{k}={v}" for k, v in other.items() if k not in ("split", "seed")]
+    parts = [other.get("split", "k1"), method, *changes, *["holdout"] * holdout]
+    return f"{'small' if small else 'base'}/{','.join(parts)}/seed{other.get('seed', 0)}"
+
+
+def read_results(path: str | Path) -> dict[str, dict]:
+    rows = squad.read_values(path, "JSON lines") if Path(path).exists() else []
+    return {row["name"]: row for row in rows}
+
+
+def best_of_ours(results: dict[str, dict], small: bool) -> str | None:
+    """The winner on held-out training articles. Dev has no say."""
+    names = {method: run_name(small, method, {}, holdout=True) for method in OURS}
+    if all(name in results for name in names.values()):
+        return max(OURS, key=lambda method: results[names[method]]["f1"])
+    return None
+
+
+def hold_out(path: str | Path) -> dict[str, str]:
+    """Split the training file by article, a tenth to score on, as --train and --dev."""
+    document = squad.read_values(path, squad.EXPECTED)[0]
+    articles = squad.field(document, "data", str(path), list)
+    random.Random(0).shuffle(articles)
+    cut = max(len(articles) // 10, 1)
+    files = {"train": "runs/holdout-train.json", "dev": "runs/holdout-dev.json"}
+    Path("runs").mkdir(exist_ok=True)
+    runs.write_json(Path(files["train"]), {"data": articles[cut:]})
+    runs.write_json(Path(files["dev"]), {"data": articles[:cut]})
+    return files
+
+
+def run_group(s: Settings, group: str) -> None:
+    best = best_of_ours(read_results(s.results), s.small)
+    if best is None and group in ("seeds", "splits") and not s.only:
+        run_group(s, "holdout")
+        best = best_of_ours(read_results(s.results), s.small)
+    corpus = {key: str(Path(s.corpus, name)) for key, name in CORPUS.items()}
+    if group == "paraphrase" and (absent := [f for f in corpus.values() if not Path(f).exists()]):
+        raise ValueError(f"{absent[0]} is missing: docs/paraphrase.md says where to get it")
+    for method, other in experiments(group, best or "not chosen yet"):
+        name = run_name(s.small, method, other, holdout=group == "holdout")
+        if name in read_results(s.results) or (s.only and method not in s.only):
+            continue
+        debias, *parts = method.split("+")
+        out = Path("runs", Path(s.results).stem, name)
+        flags: dict[str, Any] = {"debias": debias, "pg": "pg" in parts, "hc": "hc" in parts}
+        flags |= {"train": s.train, "dev": s.dev, "out": str(out)} | (SMALL if s.small else {})
+        if group == "holdout":
+            flags |= hold_out(s.train or squad.download("train"))
+        if "paraphrase_loss" in other:
+            flags["paraphrases"] = corpus["paraphrases"]
+        if not (out / runs.METRICS).exists():
+            train.train(train.Settings(**flags | other))
+        row = {"name": name} | read_json(out / runs.METRICS)
+        if group == "paraphrase":
+            pair = evaluate.Settings(str(out), None, corpus["original"], corpus["paraphrased"])
+            row["paraphrase"] = evaluate.evaluate(pair)["paraphrase"]
+            scores = evaluate.evaluate(evaluate.Settings(str(out), dev=corpus["distractor"]))
+            row["distractor"] = {key: scores[key] for key in ("exact_match", "f1", "count")}
+        with open(s.results, "ab") as file:
+            file.write(json.dumps(row).encode() + b"\n")
+        print(f"{name}\n{evaluate.table(row)}\n", flush=True)
+
+
+def main(s: Settings) -> None:
+    for group in s.groups:
+        run_group(s, group)
+
+
+if __name__ == "__main__":
+    cli.run(main, Settings, __doc__)
