@@ -8,6 +8,7 @@ Shapes:  B rows in a batch    L the longest row    T real tokens in the whole ba
 
 import json
 from dataclasses import MISSING, dataclass, fields
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -180,6 +181,7 @@ def to_hugging_face(state: dict[str, Tensor]) -> dict[str, Tensor]:
     return renamed
 
 
+@cache  # ask the hub once
 def locate(source: str, *names: str) -> Path:
     """The folder that has a model's files: `source` itself, or `names` fetched from the hub."""
     if Path(source).is_dir():
@@ -201,12 +203,13 @@ def read_json(path: Path) -> dict:
 def read_config(source: str) -> Config:
     """Refuse look-alikes here: their weights might load, and then give wrong answers."""
     raw = read_json(locate(source, "config.json") / "config.json")
-    for key, allowed in [
-        ("model_type", ["bert", "bert-hc"]),  # "bert-hc" is a run of ours with HC
-        ("hidden_act", ["gelu"]),
-        ("position_embedding_type", ["absolute"]),
-        ("is_decoder", [False]),
-    ]:
+    supported: dict[str, list] = {
+        "model_type": ["bert", "bert-hc"],  # "bert-hc" is a run of ours with HC
+        "hidden_act": ["gelu"],
+        "position_embedding_type": ["absolute"],
+        "is_decoder": [False],
+    }
+    for key, allowed in supported.items():
         if raw.get(key, allowed[0]) not in allowed:
             raise ValueError(f"{source} is not BERT: its {key} is {raw[key]!r}, not {allowed[0]!r}")
     values = {f.name: raw.get(f.name, f.default) for f in fields(Config)}

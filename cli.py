@@ -8,6 +8,9 @@ from dataclasses import MISSING, field, fields
 from typing import Any, get_args
 
 import torch
+from huggingface_hub.utils import disable_progress_bars
+
+DEVICE_HELP = "cpu, cuda, cuda:1... (default: a GPU if there is one)"
 
 
 def flag(default: Any, help: str, **options: Any) -> Any:
@@ -53,6 +56,8 @@ def run(command: Callable[[Any], object], settings: type, description: str | Non
     """Run a command as a program. `python -X dev` shows the traceback behind an error."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a console may lack a user's letters
+    if not sys.stderr.isatty():
+        disable_progress_bars()  # the hub draws them even for files that it has already
     try:
         command(parse(settings, description))
     except torch.OutOfMemoryError:

@@ -15,6 +15,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -87,6 +88,7 @@ class Passage(NamedTuple):
 
 
 class Example(NamedTuple):
+    id: str
     question: list[int]
     passage: Passage
     answer: tuple[int, int] | None  # its first and last token in the passage
@@ -97,6 +99,20 @@ class Window(NamedTuple):
     example: Example
     start: int  # the passage's tokens start to stop - 1
     stop: int
+
+
+class Batch(NamedTuple):
+    ids: Tensor  # (B, L)
+    segments: Tensor  # (B, L): 0 for the first text, 1 for the second
+    mask: Tensor  # (B, L): True on real tokens
+    slots: Tensor  # (T,): where those are in the flattened grid; see bert.Layout
+    context: Tensor  # (B, L): True where an answer can be
+    labels: Tensor  # (B, 2): the answer's first and last token
+    prior: Tensor  # (B, 2, L): 0 outside the context
+    origin: Tensor  # (P,): the last P rows are paraphrases, of these rows
+
+    def to(self, device: torch.device) -> "Batch":
+        return Batch(*(tensor.to(device, non_blocking=True) for tensor in self))
 
 
 def label(passage: Passage, start: int, stop: int) -> tuple[int, int] | None:
@@ -124,17 +140,22 @@ class Encoder:
         notes.add("cut_questions", [i for i, t in zip(ids, tokens, strict=True) if len(t) > limit])
         return [t[:limit] for t in tokens]
 
-    def examples(self, questions: list[Question], notes: Notes) -> list[Example]:
-        contexts, passages = list(dict.fromkeys(q.context for q in questions)), {}
-        for text, encoding in zip(contexts, self.tokenize(contexts), strict=True):
+    def passages(self, contexts: list[str]) -> dict[str, Passage]:
+        distinct, passages = list(dict.fromkeys(contexts)), {}
+        for text, encoding in zip(distinct, self.tokenize(distinct), strict=True):
             offsets = np.array(encoding.offsets, order="F", dtype=np.int64).reshape(-1, 2)
             bounds = offsets[:, 0].searchsorted([*sentence_starts(text), len(text)])
             passages[text] = Passage(np.array(encoding.ids, dtype=np.int32), offsets, bounds)
+        return passages
+
+    def examples(self, questions: list[Question], notes: Notes) -> list[Example]:
+        passages = self.passages([q.context for q in questions])
         asked = self.question_ids([q.text for q in questions], [q.id for q in questions], notes)
         examples = []
         for q, ids in zip(questions, asked, strict=True):
             passage = passages[q.context]
-            examples.append(Example(ids, passage, label(passage, *q.spans[0]) if q.spans else None))
+            answer = label(passage, *q.spans[0]) if q.spans else None
+            examples.append(Example(q.id, ids, passage, answer))
         return examples
 
     def windows(self, example: Example) -> list[Window]:
@@ -145,9 +166,23 @@ class Encoder:
         starts = range(0, max(N - room, 0) + stride, stride) if N else []
         return [Window(example, start, min(start + room, N)) for start in starts]
 
+    def trainable(self, examples: list[Example], notes: Notes) -> list[Example]:
+        """Those whose whole answer is in some window. The others could only mislead."""
+        fits = [
+            any(
+                e.answer and w.start <= e.answer[0] and e.answer[1] < w.stop
+                for w in self.windows(e)
+            )
+            for e in examples
+        ]
+        if not any(fits):
+            raise ValueError("no training answer fits in a window: raise --max-length")
+        notes.add("no_window", [e.id for e, ok in zip(examples, fits, strict=True) if not ok])
+        return list(compress(examples, fits))
+
     def batch(
         self, windows: list[Window], prior: np.ndarray | None = None, move: bool = False
-    ) -> "Batch":
+    ) -> Batch:
         """One row for each window, then one for each paraphrase among them."""
         tokens = [moved_tokens(w) if move else np.arange(w.start, w.stop) for w in windows]
         rows = [(w.example.question, i) for i, w in enumerate(windows)]
@@ -159,7 +194,7 @@ class Encoder:
         shares = np.zeros((B, 2, L), dtype=np.float32)
         cls, sep = (self.tokenizer.token_to_id(token) for token in ("[CLS]", "[SEP]"))
         for b, (question, i) in enumerate(rows):
-            _, passage, answer, _ = windows[i].example
+            passage, answer = windows[i].example.passage, windows[i].example.answer
             text = passage.ids[tokens[i]].tolist()
             one, two = (text, question) if self.context_first else (question, text)
             length, at = len(one) + len(two) + 3, 1 if self.context_first else len(question) + 2
@@ -173,28 +208,6 @@ class Encoder:
         origin = np.array([i for _, i in rows[len(windows) :]], dtype=np.int64)
         arrays = ids, segments, mask, np.flatnonzero(mask), context, labels, shares, origin
         return Batch(*map(torch.from_numpy, arrays))
-
-
-class Batch(NamedTuple):
-    ids: Tensor  # (B, L)
-    segments: Tensor  # (B, L): 0 for the first text, 1 for the second
-    mask: Tensor  # (B, L): True on real tokens
-    slots: Tensor  # (T,): where those are in the flattened grid; see bert.Layout
-    context: Tensor  # (B, L): True where an answer can be
-    labels: Tensor  # (B, 2): the answer's first and last token
-    prior: Tensor  # (B, 2, L): 0 outside the context
-    origin: Tensor  # (P,): the last P rows are paraphrases, of these rows
-
-    def to(self, device: torch.device) -> "Batch":
-        return Batch(*(tensor.to(device, non_blocking=True) for tensor in self))
-
-
-def trainable(encoder: Encoder, example: Example) -> bool:
-    """Does some window hold the whole answer? If none does, the example could only mislead."""
-    if example.answer is None:
-        return False
-    first, last = example.answer
-    return any(w.start <= first and last < w.stop for w in encoder.windows(example))
 
 
 # ---- Position bias: measure it, or take it out of the data ----
@@ -215,7 +228,7 @@ def moved_tokens(window: Window) -> np.ndarray:
     Then position says nothing about the answer, and there is no shortcut to unlearn. Returns
     the passage's tokens that the window shows once the sentence (or sentences) has moved.
     """
-    _, passage, answer, _ = window.example
+    passage, answer = window.example.passage, window.example.answer
     assert answer is not None
     first, last = passage.sentence(answer)
     begin, size = passage.bounds[first], passage.bounds[last + 1] - passage.bounds[first]

@@ -43,7 +43,7 @@ class Settings:
     paraphrased: str | None = flag(None, "the same questions in other words, to compare answers")
     json: bool = flag(False, "print only the metrics, as JSON")
     batch_size: int = flag(24, "windows read at once")
-    device: str | None = flag(None, "cpu, cuda, cuda:1... (default: a GPU if there is one)")
+    device: str | None = flag(None, cli.DEVICE_HELP)
 
 
 # ---- From logits to an answer ----
@@ -54,6 +54,12 @@ class Answer(NamedTuple):
     start: int | None  # its first character in the context; None for an empty context
     log_p: Tensor  # (2, N): the start and end distributions over the context's tokens
     confidence: float  # the mean probability of the chosen start and end
+
+
+def load(source: str, device: torch.device) -> tuple[Reader, Encoder]:
+    reader, encoder = runs.load_trained(source)
+    fast.accelerate(reader.to(device).bert, device)
+    return reader, encoder
 
 
 def best_spans(logits: Tensor, context: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -199,9 +205,7 @@ def evaluate(s: Settings) -> dict:
     elif s.run is not None:
         if s.paraphrased:
             paired, reworded, notes["paraphrased"] = paraphrase.pair(questions, s.paraphrased)
-        device = cli.pick_device(s.device)
-        reader, encoder = runs.load_trained(s.run)
-        fast.accelerate(reader.to(device).bert, device)
+        reader, encoder = load(s.run, cli.pick_device(s.device))
         answers = predict(reader, encoder, questions, dev_notes, s.batch_size)
         metrics = score_answers(questions, answers)
         if s.paraphrased:

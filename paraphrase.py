@@ -131,13 +131,13 @@ def read_paraphrases(path: str, questions: list[Question]) -> tuple[dict[str, st
 
 
 def attach(
-    encoder: Encoder, examples: dict[str, Example], found: dict[str, str], kind: str, notes: Notes
-) -> list[tuple[str, Example]]:
+    encoder: Encoder, examples: list[Example], found: dict[str, str], kind: str, notes: Notes
+) -> list[Example]:
     """Augmentation makes a paraphrase an example of its own; consistency keeps the two together."""
     ids = dict(zip(found, encoder.question_ids([*found.values()], [*found], notes), strict=True))
     if kind == "augment":
-        return [*examples.items(), *((i, examples[i]._replace(question=ids[i])) for i in ids)]
-    return [(i, example._replace(paraphrase=ids.get(i))) for i, example in examples.items()]
+        return examples + [e._replace(question=ids[e.id]) for e in examples if e.id in ids]
+    return [e._replace(paraphrase=ids.get(e.id)) for e in examples]
 
 
 def pair(questions: list[Question], path: str) -> tuple[list[int], list[Question], Notes]:
@@ -178,7 +178,7 @@ class Settings:
         "a model for each pair, or one T5-like model for all, such as google/flan-t5-base",
     )
     batch_size: int = flag(32, "questions translated at once")
-    device: str | None = flag(None, "cpu, cuda, cuda:1... (default: a GPU if there is one)")
+    device: str | None = flag(None, cli.DEVICE_HELP)
 
 
 # An OPUS model with several target languages or scripts must be told which, by a leading tag.

@@ -6,6 +6,7 @@ Every file appears whole or not at all, and none is a pickle. A run goes through
     claimed       training                      trained                  finished
 """
 
+import hashlib
 import json
 import os
 import platform
@@ -26,7 +27,16 @@ from safetensors.torch import load_file, save_file
 from tokenizers import BertWordPieceTokenizer, Tokenizer, normalizers
 from torch import Tensor, nn
 
-from bert import fill, load_bert, locate, read_config, read_json, read_weights, to_hugging_face
+from bert import (
+    fill,
+    load_bert,
+    locate,
+    read_config,
+    read_json,
+    read_weights,
+    to_hugging_face,
+    weights_file,
+)
 from data import Encoder
 from pghc import Reader
 
@@ -62,6 +72,7 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
         raise ValueError(f"the weights are not finite, so {path} was not written: lower --lr")
     with atomic(path) as partial:
         save_file(tensors, partial, metadata={"format": "pt"})
+        partial.chmod(partial.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
 
 
 def check_version(stored: dict, source: str | Path) -> None:
@@ -84,6 +95,13 @@ def environment(device: torch.device) -> dict[str, Any]:
 
 
 # ---- Models: ours, and anyone's in Hugging Face's layout ----
+
+
+def model_files(source: str) -> dict[str, Path]:
+    """Every file of a model that training reads."""
+    paths = [locate(source, "config.json") / "config.json"]
+    paths += [locate(source, *TOKENIZER_FILES) / name for name in TOKENIZER_FILES]
+    return {"model": weights_file(source)} | {p.name: p for p in paths if p.exists()}
 
 
 def load_tokenizer(source: str) -> Tokenizer:
@@ -177,6 +195,13 @@ def save_trained(folder: Path, reader: Reader, encoder: Encoder) -> None:
 # ---- Stopping and continuing ----
 
 
+def default_folder(run: dict[str, Any]) -> Path:
+    """The main settings in words, and a hash that tells apart runs that share those."""
+    method = run["debias"] + "-pg" * run["pg"] + "-hc" * run["hc"]
+    tag = hashlib.sha256(json.dumps(run, sort_keys=True).encode()).hexdigest()[:6]
+    return Path("runs", f"{run['split']}-{method}-seed{run['seed']}-{tag}")
+
+
 @contextmanager
 def claim(folder: Path, identity: dict[str, Any]) -> Iterator[None]:
     """Hold `folder` for the run that `identity` describes, unless that would destroy work."""
@@ -206,8 +231,9 @@ def claim(folder: Path, identity: dict[str, Any]) -> Iterator[None]:
 
 
 def save_checkpoint(
-    folder: Path, model: nn.Module, adam: torch.optim.Optimizer, progress: dict[str, float]
+    folder: Path, model: nn.Module, adam: torch.optim.Optimizer, progress: dict[str, Any]
 ) -> None:
+    """`progress` holds numbers, or lists of them."""
     tensors = {f"model/{name}": tensor for name, tensor in model.state_dict().items()}
     for name, parameter in model.named_parameters():
         tensors |= {f"{kind}/{name}": tensor for kind, tensor in adam.state[parameter].items()}
@@ -215,9 +241,7 @@ def save_checkpoint(
     write_tensors(folder / CHECKPOINT, tensors)
 
 
-def load_checkpoint(
-    folder: Path, model: nn.Module, adam: torch.optim.Optimizer
-) -> dict[str, float]:
+def load_checkpoint(folder: Path, model: nn.Module, adam: torch.optim.Optimizer) -> dict[str, Any]:
     """Restore the weights and Adam's state, and return the progress that was saved with them."""
     try:
         tensors = load_file(folder / CHECKPOINT)
@@ -229,12 +253,12 @@ def load_checkpoint(
     except (SafetensorError, KeyError) as error:
         raise ValueError(f"{folder / CHECKPOINT} is damaged ({error}): delete it") from None
     adam.load_state_dict(adam.state_dict() | {"state": state})
-    return {k.split("/")[1]: v.item() for k, v in tensors.items() if k.startswith("progress/")}
+    return {k.split("/")[1]: v.tolist() for k, v in tensors.items() if k.startswith("progress/")}
 
 
 @contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """Note Ctrl-C and SIGTERM in a list, so that the loop can stop between two steps."""
+def deferred_signals(folder: Path) -> Iterator[list[int]]:
+    """Note Ctrl-C and SIGTERM in a list, and exit only once the block has saved its work."""
     received: list[int] = []
     before = {
         number: signal.signal(number, lambda number, _: received.append(number))
@@ -245,3 +269,6 @@ def deferred_signals() -> Iterator[list[int]]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+    if received:
+        print(f"stopped, and saved in {folder}: the same command continues", file=sys.stderr)
+        raise SystemExit(128 + received[0])

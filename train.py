@@ -8,8 +8,6 @@
 The defaults are the paper's. If a run stops, the same command continues it.
 """
 
-import hashlib
-import json
 import math
 import sys
 import time
@@ -30,7 +28,7 @@ import fast
 import paraphrase
 import runs
 import squad
-from bert import Layout, read_json, weights_file
+from bert import Layout, read_json
 from cli import flag
 from data import Batch, Encoder, Window
 from pghc import Objective, Reader
@@ -78,7 +76,7 @@ class Settings:
     paraphrase_supervised: bool = flag(False, "with kl or js: the paraphrase shares the CE")
     # How the run is carried out. These may change when it is continued.
     out: str | None = flag(None, "the run folder (default: in runs/, named after the settings)")
-    device: str | None = flag(None, "cpu, cuda, cuda:1... (default: a GPU if there is one)")
+    device: str | None = flag(None, cli.DEVICE_HELP)
     micro_batch: int | None = flag(None, "save memory: add up a step from this many windows a pass")
     save_every: int = flag(1000, "steps between checkpoints")
     cuda_graphs: bool = flag(False, "replay passes as CUDA graphs; see docs/speed.md first")
@@ -152,7 +150,7 @@ class Trainer:
         n = sum(len(batch.ids) - len(batch.origin) for batch in batches)
         losses = torch.stack([self.run_backward(batch, n) for batch in batches]).sum(dim=0)
         self.scaler.unscale_(self.adam)
-        torch.nn.utils.clip_grad_norm_(self.parameters, 1.0, foreach=True)
+        torch.nn.utils.clip_grad_norm_(self.parameters, 1.0)
         self.adam.param_groups[0]["lr"] = lr
         self.scaler.step(self.adam)
         self.scaler.update()
@@ -166,26 +164,25 @@ def learning_rate(s: Settings, step: int, steps: int) -> float:
     return s.lr * ((step + 1) / warm if step < warm else (steps - step) / (steps - warm))
 
 
-def fit(t: Trainer, encoder: Encoder, windows: list[Window], prior: np.ndarray, out: Path) -> dict:
+def fit(t: Trainer, encoder: Encoder, windows: list[Window], prior: np.ndarray, out: Path) -> None:
     """The loop. All chance follows from the seed and the step, so it can resume at any step."""
-    s, progress = t.s, {"step": 0.0, "seconds": 0.0}
-    per_epoch = math.ceil(len(windows) / s.batch_size)
+    s, per_epoch = t.s, math.ceil(len(windows) / t.s.batch_size)
     steps, size = s.max_steps or s.epochs * per_epoch, s.micro_batch or s.batch_size
+    losses: list[float] = []  # one for each step done
+    began = looked = time.monotonic()
     if (out / runs.CHECKPOINT).exists():
-        progress = runs.load_checkpoint(out, t.model, t.adam)
-        t.scaler.load_state_dict(t.scaler.state_dict() | {"scale": progress["scale"]})
-        print(f"continuing from step {progress['step']:.0f}", file=sys.stderr)
-    start, began = int(progress["step"]), time.monotonic() - progress["seconds"]
-    recent, curve, looked = [], [], began
+        saved = runs.load_checkpoint(out, t.model, t.adam)
+        t.scaler.load_state_dict(t.scaler.state_dict() | {"scale": saved["scale"]})
+        losses, began = saved["losses"], began - saved["seconds"]
+        print(f"continuing from step {len(losses)}", file=sys.stderr)
+    start, recent = len(losses), []
     bar = tqdm(range(start, steps), "training", total=steps, initial=start, mininterval=1)
-    with runs.deferred_signals() as signals, bar:
+    with runs.deferred_signals(out) as signals, bar:
         for step in bar:
             epoch, i = divmod(step, per_epoch)
             if i == 0 or step == start:
                 order = np.random.default_rng([s.seed, epoch]).permutation(len(windows))
-            torch.manual_seed(
-                int(np.random.SeedSequence([s.seed, epoch, i + 1]).generate_state(1)[0])
-            )
+            torch.manual_seed(np.random.SeedSequence([s.seed, epoch, i + 1]).generate_state(1)[0])
             drawn = [windows[j] for j in order[i * s.batch_size : (i + 1) * s.batch_size]]
             parts = [drawn[j : j + size] for j in range(0, len(drawn), size)]
             batches = [encoder.batch(part, prior, move=s.debias == "move") for part in parts]
@@ -198,21 +195,18 @@ def fit(t: Trainer, encoder: Encoder, windows: list[Window], prior: np.ndarray, 
                 values, recent, looked = torch.stack(recent).cpu(), [], time.monotonic()
                 if not values.isfinite().all():
                     raise ValueError(f"the loss is not finite by step {done}: lower --lr")
-                curve += values[:, 0].tolist()
+                losses += values[:, 0].tolist()
                 loss, kl = values.mean(dim=0).tolist()
                 bar.set_postfix(loss=f"{loss:.3f}", kl=f"{kl:.3f}", refresh=False)
             if save:
-                progress = {"step": done, "seconds": looked - began, "scale": t.scaler.get_scale()}
-                runs.save_checkpoint(out, t.model, t.adam, progress)
+                saved = {"losses": losses, "seconds": looked - began, "scale": t.scaler.get_scale()}
+                runs.save_checkpoint(out, t.model, t.adam, saved)
             if stop:
-                bar.write(f"saved step {done} in {out}: the same command continues", sys.stderr)
-                raise SystemExit(128 + signals[0])
-    last = curve[-100:]
-    return {
-        "steps": steps,
-        "train_seconds": round(time.monotonic() - began, 1),
-        "final_loss": sum(last) / len(last) if last else None,
-    }
+                return
+        curve = [round(part.mean(), 4) for part in np.array_split(losses, min(steps, 10))]
+        record = {"steps": steps, "train_seconds": round(looked - began, 1), "loss": curve}
+        runs.write_json(out / "training.json", record)
+        runs.save_trained(out, t.model.reader, encoder)
 
 
 def train(s: Settings) -> dict:
@@ -233,53 +227,49 @@ def train(s: Settings) -> dict:
 
     # 2. Text -> windows of tokens, and the prior that their answers give.
     encoder = runs.load_encoder(s.model, s.max_length, s.context_first)
-    by_id = dict(
-        zip((q.id for q in questions), encoder.examples(questions, notes["train"]), strict=True)
-    )
-    named = list(by_id.items())
+    examples = encoder.examples(questions, notes["train"])
     if s.paraphrases:
-        named = paraphrase.attach(encoder, by_id, reworded, s.paraphrase_loss, notes["paraphrases"])
-    notes["train"].add("no_window", [id for id, e in named if not data.trainable(encoder, e)])
-    examples = [e for _, e in named if data.trainable(encoder, e)]
-    if not examples:
-        raise ValueError("no training answer fits in a window: raise --max-length")
+        kind = s.paraphrase_loss
+        examples = paraphrase.attach(encoder, examples, reworded, kind, notes["paraphrases"])
+    examples = encoder.trainable(examples, notes["train"])
     windows = [window for example in examples for window in encoder.windows(example)]
+    prior = data.sentence_prior(examples)
 
     # 3. A run is known by its settings and by what is in its files, wherever they are kept.
-    files["model"] = weights_file(s.model)
-    digests = {name: squad.digest(file) for name, file in files.items()}
+    digests = {name: squad.digest(f) for name, f in (files | runs.model_files(s.model)).items()}
     identity = s.experiment() | {name: f"sha256 {d[:16]}" for name, d in digests.items()}
-    tag = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:6]
-    name = f"{s.split}-{s.debias}{'-pg' * s.pg}{'-hc' * s.hc}-seed{s.seed}-{tag}"
-    out = Path(s.out or Path("runs", name))
+    out = Path(s.out) if s.out else runs.default_folder(identity)
     with runs.claim(out, identity):
-        print(
-            f"{out}: {len(questions)} questions, {len(windows)} windows, on {device}",
-            file=sys.stderr,
-        )
+        print(f"{out}: {len(windows)} windows to train on, on {device}", file=sys.stderr)
 
-        # 4. Train, and save the weights before anything else can go wrong.
+        # 4. Train. The weights are saved before anything else can go wrong.
         if not (out / runs.WEIGHTS).exists():
             torch.manual_seed(s.seed)
-            trainer = Trainer(s, runs.load_for_training(s.model, s.hc), device)
-            training = fit(trainer, encoder, windows, data.sentence_prior(examples), out)
-            runs.write_json(out / "training.json", training)
-            runs.save_trained(out, trainer.model.reader, encoder)
-            del trainer
+            fit(
+                Trainer(s, runs.load_for_training(s.model, s.hc), device),
+                encoder,
+                windows,
+                prior,
+                out,
+            )
         (out / runs.CHECKPOINT).unlink(missing_ok=True)
 
         # 5. Score what was saved, on all of dev: answers in every sentence.
-        reader, encoder = runs.load_trained(str(out))
-        fast.accelerate(reader.to(device).bert, device)
+        reader, encoder = evaluate.load(str(out), device)
         size = 2 * (s.micro_batch or s.batch_size)
         answers = evaluate.predict(reader, encoder, dev, notes["dev"], size)
-        metrics = evaluate.score_answers(dev, answers)
         predictions = {q.id: answer.text for q, answer in zip(dev, answers, strict=True)}
         runs.write_json(out / "predictions.json", predictions)
-        metrics |= {"config": asdict(s) | {"out": str(out)}, "sha256": digests, "notes": notes}
-        metrics |= {"train_questions": len(questions), **read_json(out / "training.json")}
-        metrics |= {"seconds": round(time.monotonic() - began, 1), **runs.environment(device)}
-        metrics["format_version"] = runs.FORMAT_VERSION
+        metrics = evaluate.score_answers(dev, answers) | {
+            "config": asdict(s) | {"out": str(out)},
+            "sha256": digests,
+            "notes": notes,
+            "train_questions": len(questions),
+            **read_json(out / "training.json"),
+            "seconds": round(time.monotonic() - began, 1),
+            **runs.environment(device),
+            "format_version": runs.FORMAT_VERSION,
+        }
         runs.write_json(out / runs.METRICS, metrics)
     return metrics
 

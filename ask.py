@@ -1,0 +1,54 @@
+"""Ask a trained model about your own text, and see which sentences it looks at.
+
+    python ask.py runs/my-run "Who built it?" "The mill is old. Ada Voss built it."
+    python ask.py runs/my-run "Who built it?" --file mill.txt
+
+A biased model keeps its probability on the first sentence, whatever is asked.
+"""
+
+from dataclasses import MISSING, dataclass
+from itertools import pairwise
+from pathlib import Path
+
+import cli
+import evaluate
+from cli import flag
+from data import sentence_starts
+from squad import Notes, Question, field
+
+
+@dataclass
+class Settings:
+    run: str = flag(MISSING, "a run folder, or a BertForQuestionAnswering folder or hub name")
+    question: str = flag(MISSING, "what to ask")
+    text: str | None = flag(MISSING, "the text that holds the answer", nargs="?")
+    file: str | None = flag(None, "instead of the text: a UTF-8 file that has it")
+    device: str | None = flag(None, cli.DEVICE_HELP)
+
+
+def main(s: Settings) -> None:
+    if (s.text is None) == (s.file is None):
+        raise ValueError("give either the text or --file")
+    try:
+        text = Path(s.file).read_text("utf-8-sig") if s.file else s.text
+    except UnicodeDecodeError:
+        raise ValueError(f"{s.file} is not UTF-8 text") from None
+    given = {"question": s.question, "text": text}
+    question, text = (field(given, key, "the command", str) for key in given)
+    if not text.strip():
+        raise ValueError("the text is empty")
+    reader, encoder = evaluate.load(s.run, cli.pick_device(s.device))
+    asked = [Question("the question", question, text, [], [])]
+    (answer,) = evaluate.predict(reader, encoder, asked, Notes("ask"))
+    print(f"{answer.text}\n\nwhere the answer starts:")
+    bounds = encoder.passages([text])[text].bounds
+    sentences = pairwise([*sentence_starts(text), len(text)])
+    for n, (start, stop) in enumerate(sentences):
+        p = float(answer.log_p[0, bounds[n] : bounds[n + 1]].exp().sum())
+        shown = " ".join(text[start:stop].split())
+        shown = shown if len(shown) <= 64 else shown[:61] + "..."
+        print(f"{n + 1:>3} {p:>6.1%} {'#' * round(20 * p):<20} {shown}")
+
+
+if __name__ == "__main__":
+    cli.run(main, Settings, __doc__)

@@ -1,0 +1,97 @@
+"""The whole story on a CPU, with made-up paragraphs and a 2-layer BERT (an 18 MB download).
+
+Each paragraph has four sentences of three facts. Training asks only about the first sentence;
+the test asks about all four. Everything runs through train.py, as a real experiment does.
+"""
+
+import json
+import random
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import cli
+import train
+from cli import flag
+
+PEOPLE = "Alice Bruno Clara David Elena Felix Grace Henry Irene Jonas Karen Louis".split()
+CITIES = "Paris Rome Berlin Madrid Vienna Oslo Dublin Lisbon Prague Athens Cairo Lima".split()
+THINGS = "bridge tower school museum harbor library theater market garden station".split()
+METHODS = {
+    "plain": ("none", False),
+    "lm + PGHC": ("lm", True),
+    "poe": ("poe", False),
+    "move": ("move", False),
+}
+
+
+@dataclass
+class Settings:
+    seed: int = flag(0, "decides the paragraphs and the training")
+    steps: int = flag(400, "training steps for each method")
+
+
+def make_up(rng: random.Random, id: int, sentence: int) -> dict:
+    """One question, about one fact in the given sentence of a new paragraph."""
+    years = [str(year) for year in rng.sample(range(1900, 2000), 4)]
+    people, things, cities = (rng.sample(words, 4) for words in (PEOPLE, THINGS, CITIES))
+    facts = zip(people, things, cities, years, strict=True)
+    context = " ".join("{} built the {} in {} in {}.".format(*four) for four in facts)
+    thing = things[sentence]
+    question, answer = rng.choice(
+        [
+            (f"Who built the {thing}?", people[sentence]),
+            (f"Where was the {thing} built?", cities[sentence]),
+            (f"When was the {thing} built?", years[sentence]),
+        ]
+    )
+    answers = {"text": [answer], "answer_start": [context.index(answer)]}
+    return {"id": id, "context": context, "question": question, "answers": answers}
+
+
+def experiment(s: Settings) -> dict[str, dict]:
+    """Each method's metrics."""
+    rng, results = random.Random(s.seed), {}
+    rows = {
+        "train": [make_up(rng, i, sentence=0) for i in range(12 * max(s.steps, 1))],
+        "dev": [make_up(rng, i, sentence=i % 4) for i in range(400)],
+    }
+    example = rows["dev"][2]
+    print(f"The paragraphs are made up. One of them:\n\n  {example['context']}")
+    print(f"  {example['question']} {example['answers']['text'][0]}\n", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        for name in rows:
+            Path(folder, name).write_text("\n".join(map(json.dumps, rows[name])), "utf-8")
+        for name, (debias, pghc) in METHODS.items():
+            settings = train.Settings(
+                debias=debias,
+                pg=pghc,
+                hc=pghc,
+                model="google/bert_uncased_L-2_H-128_A-2",
+                train=str(Path(folder, "train")),
+                dev=str(Path(folder, "dev")),
+                lr=5e-4,
+                warmup=0.1,
+                max_steps=s.steps,
+                seed=s.seed,
+                out=str(Path(folder, debias)),
+            )
+            results[name] = train.train(settings)
+    return results
+
+
+def main(s: Settings) -> None:
+    results = experiment(s)
+    print("\nF1 after training on first-sentence questions only\n")
+    print(f"{'answer in sentence':<20}" + "".join(f"{name:>11}" for name in results))
+    for k in "1", "2", "3", "4", "all":
+        cells = [(m if k == "all" else m["by_sentence"][k])["f1"] for m in results.values()]
+        print(f"{k:<20}" + "".join(f"{f1:>11.1f}" for f1 in cells))
+    shares = [m["by_sentence"]["1"]["predicted_share"] for m in results.values()]
+    print(f"{'picked sentence 1':<20}" + "".join(f"{share:>10.0f}%" for share in shares))
+    print("\nA model that reads picks sentence 1 for 25% of these questions.")
+    print("lm + PGHC is the paper's remedy; poe and move are ours. Try another --seed.")
+
+
+if __name__ == "__main__":
+    cli.run(main, Settings, __doc__)

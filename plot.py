@@ -1,0 +1,74 @@
+"""Pictures of finished runs. Needs matplotlib: pip install ".[plot]"
+
+python plot.py runs/a runs/b --out f1.png         F1 by answer sentence, a line for each run
+python plot.py runs/k* --heat-map --out map.png   a row for each run: give one for each split
+"""
+
+from dataclasses import MISSING, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import cli
+from bert import read_json
+from cli import flag
+from data import BUCKETS
+from squad import field
+
+
+@dataclass
+class Settings:
+    runs: list[str] = flag(MISSING, "run folders, or files from evaluate.py --json", nargs="+")
+    out: str = flag("f1-by-sentence.png", "the picture to write: .png, .svg or .pdf")
+    heat_map: bool = flag(False, "draw a grid of runs against the answer's sentence")
+
+
+def f1_by_sentence(metrics: dict) -> list[float]:
+    """NaN, which is not drawn, where there were no questions."""
+    rows = [metrics["by_sentence"][bucket] for bucket in BUCKETS]
+    return [row["f1"] if row["count"] else np.nan for row in rows]
+
+
+def draw(rows: dict[str, Any], out: str | Path, title: str = "", heat_map: bool = False) -> None:
+    """`rows` maps a label to its five F1 scores."""
+    try:
+        from matplotlib import rc_context
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise ValueError('pictures need an extra: pip install ".[plot]"') from None
+    with rc_context({"text.parse_math": False}):  # a $ in a folder's name is just a $
+        figure = Figure(figsize=(6 if heat_map else 8, 3.8), dpi=130)
+        axes = figure.subplots()
+        if heat_map:
+            grid = np.array(list(rows.values()))
+            figure.colorbar(axes.imshow(grid, cmap="Blues", vmin=0, aspect="auto"), label="F1")
+            axes.set_yticks(range(len(rows)), list(rows))
+            for (y, x), f1 in np.ndenumerate(grid):
+                ink = "white" if f1 > 0.6 * np.nanmax(grid) else "black"
+                axes.text(
+                    x, y, "" if np.isnan(f1) else f"{f1:.0f}", c=ink, ha="center", va="center"
+                )
+        else:
+            lines = [axes.plot(f1, marker="osD^v"[i % 5])[0] for i, f1 in enumerate(rows.values())]
+            axes.legend(lines, list(rows), loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+            axes.set(ylabel="F1", ylim=(0, None))
+            axes.grid(axis="y", alpha=0.3)
+            axes.spines[["top", "right"]].set_visible(False)
+        axes.set_xticks(range(len(BUCKETS)), BUCKETS)
+        axes.set(xlabel="sentence that holds the answer", title=title)
+        figure.savefig(out, bbox_inches="tight")
+
+
+def main(s: Settings) -> None:
+    rows = {}
+    for run in s.runs:
+        metrics = read_json(Path(run, "metrics.json") if Path(run).is_dir() else Path(run))
+        field(metrics, "by_sentence", run, dict)
+        rows[run] = f1_by_sentence(metrics)
+    draw(rows, s.out, heat_map=s.heat_map)
+    print(s.out)
+
+
+if __name__ == "__main__":
+    cli.run(main, Settings, __doc__)

@@ -1,0 +1,148 @@
+"""The encoder against transformers, and the many ways in which a model folder can differ."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import CPU, VOCAB, make_model
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+from transformers import BertForQuestionAnswering, BertModel
+
+import fast
+import runs
+from bert import Layout, load_bert, to_hugging_face
+from pghc import Reader, random_positions
+
+
+@pytest.mark.parametrize("accelerated", [False, True])
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_outputs_and_gradients_match_transformers(model, encoder, windows, accelerated, shuffled):
+    ours, theirs = load_bert(model).eval(), BertModel.from_pretrained(model).eval()
+    if accelerated:
+        fast.accelerate(ours, CPU)
+    b = encoder.batch(windows)
+    layout, positions = Layout(b.mask), random_positions(b.mask) if shuffled else None
+    mine = ours(b.ids, b.segments, layout, ours.position_vectors(layout, positions))
+    output = theirs(b.ids, b.mask.long(), b.segments, positions, output_hidden_states=True)
+    reference = [h[b.mask] for h in output.hidden_states[1:]]
+    assert_close(mine, reference, atol=1e-4, rtol=0)
+    direction = torch.randn_like(mine[0]) / 10
+    for layers in mine, reference:
+        (sum(layers) * direction).sum().backward()
+    expected = {k: p.grad for k, p in theirs.named_parameters() if not k.startswith("pooler")}
+    found = to_hugging_face({k: p.grad for k, p in ours.named_parameters()})
+    assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("hc", [False, True])
+def test_logits_do_not_depend_on_the_rest_of_the_batch(model, encoder, windows, hc):
+    reader = Reader(load_bert(model), hc).eval()
+    b = encoder.batch(windows)
+    together, _ = reader(b.ids, b.segments, Layout(b.mask, b.slots))
+    for row, window in zip(together, windows, strict=True):
+        b = encoder.batch([window])
+        alone = reader(b.ids, b.segments, Layout(b.mask))[0][0]
+        assert_close(row[:, : alone.shape[1]], alone, atol=1e-5, rtol=0)
+
+
+def test_linear_layers_see_no_padding(model, encoder, windows):
+    reader, b, seen = Reader(load_bert(model), hc=False), encoder.batch(windows), set()
+    for module in reader.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_hook(lambda _, x, y: seen.add(x[0].shape[:-1].numel()))
+    reader(b.ids, b.segments, Layout(b.mask))
+    assert seen == {b.mask.sum().item()} and not b.mask.all()
+
+
+def rewrite(folder, change):
+    path = Path(folder, "model.safetensors")
+    save_file(change({k: v.clone() for k, v in load_file(path).items()}), path)
+
+
+def edit_config(folder, **changes):
+    path = Path(folder, "config.json")
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | changes))
+
+
+def test_prefixed_keys_with_gamma_and_beta(model, tmp_path):
+    def old(key):
+        return "bert." + key.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
+
+    rewrite(make_model(tmp_path), lambda weights: {old(k): v for k, v in weights.items()})
+    assert_close(load_bert(str(tmp_path)).state_dict(), load_bert(model).state_dict())
+
+
+def test_missing_misshapen_and_spare_weights_are_errors(tmp_path):
+    key = "encoder.layer.1.attention.self.key.bias"
+    folder = make_model(tmp_path)
+    edit_config(folder, num_hidden_layers=1)
+    with pytest.raises(ValueError, match="no place for the weight encoder.layer.1"):
+        load_bert(folder)
+    rewrite(make_model(tmp_path), lambda weights: weights | {key: torch.zeros(1)})
+    with pytest.raises(ValueError, match=rf"{key} has shape \(1,\)"):
+        load_bert(folder)
+    rewrite(folder, lambda weights: {k: v for k, v in weights.items() if k != key})
+    with pytest.raises(ValueError, match=f"{key} is missing"):
+        load_bert(folder)
+
+
+def test_damaged_weights_and_pickles_are_refused(tmp_path):
+    weights = Path(make_model(tmp_path), "model.safetensors")
+    weights.write_bytes(weights.read_bytes()[:500])
+    with pytest.raises(ValueError, match="damaged"):
+        load_bert(str(tmp_path))
+    weights.rename(tmp_path / "pytorch_model.bin")
+    with pytest.raises(ValueError, match="no model.safetensors"):
+        load_bert(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    "key, value",
+    [
+        ("model_type", "distilbert"),
+        ("model_type", "roberta"),
+        ("hidden_act", "relu"),
+        ("position_embedding_type", "relative_key"),
+        ("hidden_size", None),
+    ],
+)
+def test_other_architectures_are_refused_by_name(tmp_path, key, value):
+    edit_config(make_model(tmp_path), **{key: value})
+    with pytest.raises(ValueError, match=value or key):
+        load_bert(str(tmp_path))
+
+
+def tokens(folder, text):
+    return runs.load_tokenizer(str(folder)).encode(text, add_special_tokens=False).tokens
+
+
+def test_vocab_alone_is_lower_cased_unless_it_is_cased(model, tmp_path):
+    assert tokens(model, "Paris") == ["paris"]
+    make_model(tmp_path, vocab=[*VOCAB, "A", "Paris"])
+    assert tokens(tmp_path, "Paris") == ["Paris"]
+    (tmp_path / "tokenizer_config.json").write_text('{"do_lower_case": true}')
+    assert tokens(tmp_path, "Paris") == ["paris"]
+
+
+def test_a_cased_run_stays_cased(run, tmp_path):
+    run(model=make_model(tmp_path / "cased", vocab=[*VOCAB, "A", "Paris"]))
+    assert tokens(tmp_path / "run", "Paris") == ["Paris"]
+
+
+def test_stored_truncation_and_padding_are_switched_off(model, tmp_path):
+    tokenizer = runs.load_tokenizer(model)
+    tokenizer.enable_truncation(128)
+    tokenizer.enable_padding(length=128)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    assert len(tokens(tmp_path, "paris " * 300)) == 300
+    assert tokens(tmp_path, "paris") == ["paris"]
+
+
+def test_a_trained_head_is_used_and_an_absent_one_is_an_error(model, qa_model):
+    head = BertForQuestionAnswering.from_pretrained(qa_model).qa_outputs.state_dict()
+    assert_close(runs.load_trained(qa_model)[0].qa_outputs.state_dict(), head)
+    assert_close(runs.load_for_training(qa_model, hc=False).qa_outputs.state_dict(), head)
+    with pytest.raises(ValueError, match="no trained span head"):
+        runs.load_trained(model)

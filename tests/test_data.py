@@ -1,0 +1,165 @@
+"""Sentences, labels, windows, the prior, and moving a sentence."""
+
+import random
+from collections import Counter
+from dataclasses import replace
+from itertools import pairwise
+
+import pytest
+import torch
+from conftest import INPUTS
+
+import data
+import evaluate
+import squad
+from squad import Notes, Question
+
+
+def example(encoder, context, answer, question="who?"):
+    at = context.index(answer)
+    asked = Question("q", question, context, [answer], [(at, at + len(answer))])
+    return encoder.examples([asked], Notes("test"))[0]
+
+
+def words(encoder, ids):
+    return " ".join(encoder.tokenizer.id_to_token(int(i)) for i in ids)
+
+
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        ["Dr. J. K. Lee joined the U.S. Navy. ", "It rose 3.5 points. ", "Why? ", "Fun!"],
+        ['He said "stop." ', "They ran (fast.) ", "1990 came.[3] ", "Done."],
+        ["dr. lee came. ", "she left."],
+        ["Pears, figs etc. are sold.\r\n", "Émile buys them.  "],
+        ["北京很大。", "上海也是。"],
+    ],
+)
+def test_sentences(sentences):
+    text = "".join(sentences)
+    assert [text[a:b] for a, b in pairwise([*data.sentence_starts(text), None])] == sentences
+
+
+def test_splits_and_fractions():
+    context = "One. Two. Three. Four. Five. Six."
+    starts = data.sentence_starts(context)
+    questions = [Question(str(i), "?", context, ["x"], [(s, s + 2)]) for i, s in enumerate(starts)]
+    picked = [[q.id for q in data.select(questions, f"k{k}", 1.0, 0)] for k in range(1, 6)]
+    assert picked == [["0"], ["1"], ["2"], ["3"], ["4", "5"]]
+    half, again, other = (data.select(questions, "full", 0.5, seed) for seed in (0, 0, 1))
+    assert len(half) == 3 and half == again != other
+
+
+@pytest.mark.parametrize("context_first", [False, True])
+def test_a_row(encoder, context_first):
+    encoder = replace(encoder, context_first=context_first)
+    b = encoder.batch(encoder.windows(example(encoder, "Alice built Rome", "Rome")))
+    expected = [
+        ("[CLS] who ? [SEP] alice built rome [SEP]", "00001111", "00001110", [6, 6]),
+        ("[CLS] alice built rome [SEP] who ? [SEP]", "00000111", "01110000", [3, 3]),
+    ]
+    bits = ["".join(str(int(x)) for x in row[0]) for row in (b.segments, b.context)]
+    assert (words(encoder, b.ids[0]), *bits, b.labels[0].tolist()) == expected[context_first]
+
+
+@pytest.mark.parametrize(
+    "name", ["whitespace-and-accents", "first-and-last-token", "special-token-in-text"]
+)
+def test_labels_cover_their_answers_exactly(encoder, name):
+    questions, notes = squad.read_questions(INPUTS / f"{name}.json")
+    examples = encoder.trainable(encoder.examples(questions, notes), notes)
+    for q, e in zip(questions, examples, strict=True):
+        assert evaluate.cut(q.context, e.passage, *e.answer)[0] == q.answers[0]
+        assert words(encoder, encoder.batch(encoder.windows(e)).ids[0]).count("[SEP]") == 2
+
+
+def test_long_context_and_long_question(encoder):
+    questions, notes = squad.read_questions(INPUTS / "long-context-long-question.json")
+    examples = encoder.examples(questions, notes)
+    assert max(len(e.question) for e in examples) == 64 and notes["cut_questions"] >= 1
+    for e in examples:
+        windows = encoder.windows(e)
+        assert [w.start for w in windows] == list(range(0, 128 * len(windows), 128))
+        assert windows[-1].stop == len(e.passage.ids) > windows[-2].stop
+        holds = [w.start <= e.answer[0] and e.answer[1] < w.stop for w in windows]
+        assert (encoder.batch(windows).labels[:, 0] > 0).tolist() == holds and not all(holds)
+
+
+def test_any_text_is_covered_by_windows_and_any_answer_by_its_label(encoder):
+    rng, labelled = random.Random(0), 0
+    pieces = [*"ab .?\n\t\u00a0\u200b\u0301\x00\ufffdé北🙂İß", "paris ", "[SEP]", ". The "]
+    for _ in range(400):
+        context = "".join(
+            rng.choice(pieces) if rng.random() < 0.8 else chr(rng.randrange(0xD800))
+            for _ in range(rng.randrange(1, 300))
+        )
+        start = rng.randrange(len(context))
+        stop = min(start + rng.randrange(1, 20), len(context))
+        encoder = replace(encoder, max_length=rng.randrange(16, 200), context_first=start % 2)
+        q = Question("q", "who " * rng.randrange(80), context, ["x"], [(start, stop)])
+        (e,) = encoder.examples([q], Notes("test"))
+        windows, N = encoder.windows(e), len(e.passage.ids)
+        assert {t for w in windows for t in range(w.start, w.stop)} == set(range(N))
+        touched = [t for t, (a, b) in enumerate(e.passage.offsets) if a < stop and start < b]
+        assert e.answer == ((touched[0], touched[-1]) if touched else None)
+        if not touched:
+            continue
+        b = encoder.batch(windows)
+        assert b.ids.shape[1] <= encoder.max_length
+        for w, ids, (first, last) in zip(windows, b.ids, b.labels, strict=True):
+            if w.start <= touched[0] and touched[-1] < w.stop:
+                assert ids[first : last + 1].tolist() == e.passage.ids[touched].tolist()
+                labelled += 1
+            else:
+                assert first == last == 0
+    assert labelled > 300
+
+
+def test_a_long_context_is_stored_once_and_windowed_linearly(encoder):
+    context = "Alice built the tower. " * 5000  # 20,000 words, 25,000 tokens
+    asked = [Question(str(i), "who?", context, ["Alice"], [(0, 5)]) for i in range(2)]
+    one, two = encoder.examples(asked, Notes("test"))
+    assert one.passage is two.passage and len(encoder.windows(one)) == 193
+
+
+def test_an_answer_that_fits_no_window_is_counted(encoder):
+    encoder, notes, context = replace(encoder, max_length=16), Notes("test"), "rome " * 30 + "oslo"
+    long, short = (example(encoder, context, answer) for answer in (context, "oslo"))
+    assert len(encoder.trainable([long, short], notes)) == 1 and notes == {"no_window": 1}
+
+
+def test_prior(encoder):
+    context = "Alice built. Bruno built. Clara built."
+    examples = [example(encoder, context, a) for a in ("Alice", "Alice", "built. Bruno", "Bruno")]
+    prior = data.sentence_prior(examples)
+    longer = example(encoder, context + " David", "Alice")
+    start, end = encoder.batch(encoder.windows(longer), prior).prior[0].tolist()
+    assert start == [0] * 4 + [0.75] * 3 + [0.25] * 3 + [0] * 5
+    assert end == [0] * 4 + [0.5] * 6 + [0] * 5
+
+
+@pytest.mark.parametrize("answer, blocks", [("Bruno", "0 1 2 3"), ("Rome. Clara", "0 12 3")])
+def test_move_is_uniform_and_keeps_the_others_in_order(encoder, answer, blocks):
+    torch.manual_seed(0)
+    sentences = ["alice .", "bruno built rome .", "clara built .", "david built the tower ."]
+    e = example(encoder, "Alice. Bruno built Rome. Clara built. David built the tower.", answer)
+    others = [" ".join(sentences[int(i)] for i in block) for block in blocks.split()]
+    moved = others.pop(1)
+    orders = [" ".join([*others[:i], moved, *others[i:]]) for i in range(len(others) + 1)]
+    b = encoder.batch(encoder.windows(e) * 1200, move=True)
+    seen = Counter(
+        words(encoder, ids[context]) for ids, context in zip(b.ids, b.context, strict=True)
+    )
+    assert seen == pytest.approx({order: 1200 / len(orders) for order in orders}, rel=0.15)
+    labelled = {words(encoder, ids[a : z + 1]) for ids, (a, z) in zip(b.ids, b.labels, strict=True)}
+    assert labelled == {answer.lower().replace(".", " .")}
+
+
+def test_move_labels_only_windows_that_show_the_answer(encoder):
+    torch.manual_seed(0)
+    encoder = replace(encoder, max_length=20)
+    e = example(encoder, "Alice Rome. " + "Bruno built the tower. " * 9, "Alice Rome")
+    b = encoder.batch(encoder.windows(e) * 30, move=True)
+    for ids, (a, z) in zip(b.ids, b.labels, strict=True):
+        shown = "alice rome" in words(encoder, ids)
+        assert words(encoder, ids[a : z + 1]) == ("alice rome" if shown else "[CLS]")

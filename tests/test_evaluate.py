@@ -1,0 +1,135 @@
+"""Decoding, the official measures, and the commands that read a model."""
+
+import json
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+from conftest import INPUTS, command
+
+import ask
+import evaluate
+import squad
+from squad import Notes, Question
+
+
+@pytest.mark.parametrize(
+    "said, truths, em, f1",
+    [
+        ("The  Cat!", ["cat"], 1, 1),
+        ("black cat", ["dog", "a big black dog"], 0, 0.4),
+        ("cat cat", ["cat"], 0, 2 / 3),
+        ("1914–18", ["191418"], 0, 0),  # only ASCII punctuation goes
+        ("the", ["."], 1, 0),  # as the official script scores two empty answers
+        (None, ["."], 0, 0),
+    ],
+)
+def test_official_measures(said, truths, em, f1):
+    assert evaluate.em_and_f1(said, truths) == pytest.approx((em, f1))
+
+
+def test_best_spans_against_trying_them_all():
+    torch.manual_seed(0)
+    logits, context = torch.randn(40, 2, 70), torch.zeros(40, 70, dtype=torch.bool)
+    context[:, 5:60] = True
+    for (start, end), *found in zip(
+        logits.tolist(), *evaluate.best_spans(logits, context), strict=True
+    ):
+        spans = [(start[i] + end[j], i, j) for i in range(5, 60) for j in range(i, min(i + 30, 60))]
+        assert [x.item() for x in found] == pytest.approx(max(spans))
+
+
+class Pointer(torch.nn.Module):
+    """A reader that points at one token id wherever it is, and harder still at [CLS]."""
+
+    def __init__(self, id):
+        super().__init__()
+        self.id = torch.nn.Parameter(torch.tensor(float(id)))
+
+    def forward(self, ids, segments, layout):
+        logits = 9.0 * (ids == self.id) + 20.0 * (ids == 2)
+        return logits[:, None].repeat(1, 2, 1), None
+
+
+@pytest.mark.parametrize("context_first", [False, True])
+@pytest.mark.parametrize("before, after", [(0, 90), (45, 45), (90, 0)])
+def test_the_answer_is_found_in_any_window(encoder, context_first, before, after):
+    encoder = replace(encoder, max_length=24, context_first=context_first)
+    context = "rome  " * before + "PARIS\u0301" + " oslo" * after
+    asked = [Question("q", "paris?", context, [], [])]
+    reader = Pointer(encoder.tokenizer.token_to_id("paris"))
+    (answer,) = evaluate.predict(reader, encoder, asked, Notes("test"), batch_size=3)
+    assert (answer.text, answer.start) == ("PARIS\u0301", 6 * before)
+    assert answer.log_p.argmax(dim=1).tolist() == [before, before]
+    assert answer.confidence == pytest.approx(8103.08 / (8103.08 + 90))  # e^9 against 90 of e^0
+
+
+def test_dev_takes_the_earliest_sentence_among_its_answers():
+    q = Question("q", "?", "One. Two. Three.", ["Three", "Two"], [(10, 15), (5, 8)])
+    rows = evaluate.score([q], ["One"], [0])["by_sentence"]
+    assert rows["2"]["count"] == 1 and rows["1"]["predicted_share"] == 100
+
+
+def score(tmp_path, name, predictions):
+    (tmp_path / "p").write_text(json.dumps(predictions))
+    dev = str(INPUTS / f"{name}.json")
+    return evaluate.evaluate(evaluate.Settings(predictions=str(tmp_path / "p"), dev=dev))
+
+
+def test_a_predictions_file(tmp_path):
+    m = score(tmp_path, "integer-ids", {"1": "1721", "2": "Brandt", "9": "x"})
+    assert (m["exact_match"], m["f1"], m["count"]) == pytest.approx((100 / 3, 500 / 9, 3))
+    assert m["after_first"]["f1"] == pytest.approx(100 / 3)
+    assert [row["count"] for row in m["by_sentence"].values()] == [1, 1, 1, 0, 0]
+    assert m["notes"]["predictions"] == {"missing": 1, "unknown": 1}
+    assert evaluate.table(m).splitlines()[2].split() == ["2", "1", "0.00", "66.67", "33.3%"]
+
+
+def test_one_question_under_two_ids_is_scored_twice(tmp_path):
+    m = score(tmp_path, "same-question-two-ids", {"a": "1721", "b": "1721"})
+    assert (m["count"], m["exact_match"]) == (2, 50)
+
+
+@pytest.mark.parametrize(
+    "predictions, message",
+    [({"z": "x"}, "answers none"), ({"a": 1}, "'a' should be str"), ([], "not a")],
+)
+def test_wrong_predictions_files(tmp_path, predictions, message):
+    with pytest.raises(ValueError, match=message):
+        score(tmp_path, "clean", predictions)
+
+
+def test_evaluation_has_no_prior_and_no_noise(run, base, tmp_path):
+    trained = run(debias="rp", context_first=True, max_length=30)
+    reader, encoder = evaluate.load(base["out"], torch.device("cpu"))
+    assert (encoder.context_first, encoder.max_length) == (True, 30)
+    dev = squad.read_questions(base["dev"])
+    one, two = (evaluate.predict(reader.train(), encoder, *dev) for _ in "12")
+    assert all(torch.equal(a.log_p, b.log_p) for a, b in zip(one, two, strict=True))
+    assert evaluate.score_answers(dev[0], one)["f1"] == trained["f1"]
+    # With the weights all but frozen, no way of training may leave a trace in the answers.
+    answers = set()
+    for debias in "none", "rp", "bp", "lm", "poe":
+        run(debias=debias, lr=1e-30, out=str(tmp_path / debias))
+        answers.add((tmp_path / debias / "predictions.json").read_bytes())
+    assert len(answers) == 1
+
+
+def test_the_command_offline_and_in_an_ascii_locale(run, base, tmp_path):
+    dev = str(INPUTS / "whitespace-and-accents.json")
+    trained = run(dev=dev)
+    env = os.environ | dict(LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0", HF_HUB_OFFLINE="1")
+    done = command("evaluate.py", "--run", base["out"], "--dev", dev, "--json", env=env)
+    assert json.loads(done.stdout)["by_sentence"] == trained["by_sentence"]
+    (tmp_path / "text").write_text("Søren built it.", "utf-8-sig")
+    done = command("ask.py", base["out"], "Who?", "--file", tmp_path / "text", env=env)
+    assert done.returncode == 0 and "S\\xf8ren" in done.stdout
+
+
+def test_ask(qa_model, capsys):
+    text = "Alice built Rome. Bruno built Oslo. Clara left."
+    ask.main(ask.Settings(qa_model, "Who built Oslo?", text))
+    answer, _, _, *rows = capsys.readouterr().out.splitlines()
+    assert answer and answer in text and rows[1].endswith("Bruno built Oslo.")
+    assert sum(float(row.split()[1][:-1]) for row in rows) == pytest.approx(100, abs=0.2)

@@ -1,0 +1,104 @@
+"""Each equation against a small case worked without the code under test."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+import pghc
+from bert import Layout, load_bert
+
+
+def log(*p):
+    return torch.tensor(p).log()
+
+
+def test_symmetric_kl():
+    forward = 0.5 * math.log(0.5 / 0.9) + 0.5 * math.log(0.5 / 0.1)
+    back = 0.9 * math.log(0.9 / 0.5) + 0.1 * math.log(0.1 / 0.5)
+    assert pghc.symmetric_kl(log(0.5, 0.5), log(0.9, 0.1)) == pytest.approx((forward + back) / 2)
+
+
+def test_views_drop_elements_independently_and_keep_the_mean():
+    torch.manual_seed(0)
+    one, two, mean = pghc.position_views(torch.ones(200, 100), 0.2, average=True).chunk(3)
+    assert one.unique().tolist() == [0, 1.25]
+    assert (one == 0).float().mean() == pytest.approx(0.2, abs=0.01)
+    assert ((one == 0) & (two == 0)).float().mean() == pytest.approx(0.04, abs=0.01)
+    assert (one != 0).any(dim=1).all()  # elements are dropped, not whole vectors
+    assert_close(mean, (one + two) / 2)
+
+
+def test_random_positions_are_sorted_distinct_and_uniform():
+    torch.manual_seed(0)
+    mask = torch.arange(8) < torch.tensor([3, 8]).repeat(2000)[:, None]
+    drawn = pghc.random_positions(mask, 20)
+    assert (drawn.diff() > 0)[mask[:, 1:]].all()
+    assert_close(
+        drawn[::2, :3].flatten().bincount() / 6000, torch.full([20], 0.05), atol=0.01, rtol=0
+    )
+
+
+def test_hierarchical_combination():
+    hc = pghc.HierarchicalCombination(2)
+    W, b = np.array([[1.0, 2.0], [-1.0, 0.5]]), np.array([0.1, -0.2])
+    hc.gate.load_state_dict({"weight": torch.tensor(W), "bias": torch.tensor(b)})
+    layers = np.random.default_rng(0).normal(size=(3, 5, 2))  # rows of 3 and 2 tokens
+    expected = [
+        sum(h[t] / (1 + np.exp(-np.tanh(W @ h[cls] + b))) for h in layers)
+        for t, cls in enumerate([0, 0, 0, 3, 3])
+    ]
+    layout = Layout(torch.tensor([[1, 1, 1], [1, 1, 0]]).bool())
+    found = hc(list(torch.tensor(layers).float()), layout.first, layout.row)
+    np.testing.assert_allclose(found.detach(), expected, atol=1e-6)
+
+
+def test_three_ways_to_mix_in_the_prior():
+    log_p, prior = log(0.2, 0.8, 0.0)[None, None], torch.tensor([[[0.75, 0.25, 0.0]]])
+
+    def check(found, first, second):
+        expected = [first / (first + second), second / (first + second), 0]
+        assert found.exp().flatten().tolist() == pytest.approx(expected, abs=1e-5)
+
+    check(pghc.bias_product(log_p, prior), 0.2 * math.exp(0.75), 0.8 * math.exp(0.25))
+    check(pghc.product_of_experts(log_p, prior), 0.2 * 0.75, 0.8 * 0.25)
+    trust, mask = torch.tensor([[-1.0, 2.0, 50.0]]), torch.tensor([[True, True, False]])
+    g = math.log(1 + math.exp(2))  # the 50 is on padding
+    mixed = pghc.learned_mixin(log_p, prior, trust, mask)
+    check(mixed, 0.2 * math.exp(0.75 * g), 0.8 * math.exp(0.25 * g))
+
+
+@pytest.mark.parametrize("debias", ["none", "bp", "poe", "lm"])
+@pytest.mark.parametrize("average", [False, True])
+def test_objective_row_by_row(still_model, encoder, windows, debias, average):
+    reader = pghc.Reader(load_bert(still_model), hc=True)
+    objective = pghc.Objective(reader, debias, pg=True, p=0.5, average=average)
+    b, seen = encoder.batch(windows, np.array([[0.7, 0.3, 0], [0.6, 0.4, 0]])), []
+    reader.register_forward_hook(lambda _, x, y: seen.extend(y))
+    with torch.no_grad():
+        reader.qa_outputs.weight.mul_(20)
+        ce, kl, _ = objective(b.ids, b.segments, Layout(b.mask), b.labels, b.prior)
+    B, lengths = len(windows), b.mask.sum(dim=1).tolist()
+    logits, hs = seen[0].double(), seen[1].split(lengths * (3 if average else 2))
+    for i, n in enumerate(lengths):
+        p, losses = logits[i::B, :, :n].softmax(dim=-1), []
+        for view in [2] if average else [0, 1]:
+            prior = b.prior[i, :, :n]
+            factor = {"none": 1, "bp": prior.exp(), "poe": prior + 1e-6}.get(debias)
+            if debias == "lm":
+                factor = (1 + objective.trust(hs[i + view * B]).max().exp()) ** prior
+            mixed = p[view] * factor / (p[view] * factor).sum(dim=-1, keepdim=True)
+            losses += [-mixed[end, b.labels[i, end]].log().item() for end in (0, 1)]
+        both = (p[0] * (p[0] / p[1]).log()).sum() + (p[1] * (p[1] / p[0]).log()).sum()
+        assert ce[i].item() == pytest.approx(np.mean(losses), rel=1e-4)
+        assert kl[i].item() == pytest.approx(both.item() / 4, rel=1e-3) and kl[i] > 0
+
+
+def test_views_share_their_random_positions(still_model, encoder, windows):
+    objective = pghc.Objective(pghc.Reader(load_bert(still_model), False), "rp", pg=True, p=0.0)
+    b = encoder.batch(windows)
+    first, second = (objective(b.ids, b.segments, Layout(b.mask), b.labels, b.prior) for _ in "12")
+    assert first[1].abs().max() < 1e-9
+    assert not torch.allclose(first[0], second[0])

@@ -1,0 +1,209 @@
+"""Nothing is lost: interruptions, full disks, folders in use, and other programs' loaders."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import INPUTS, ROOT, flags, make_model
+from safetensors import SafetensorError
+from torch.testing import assert_close
+from transformers import AutoModelForQuestionAnswering, AutoTokenizer, BertForQuestionAnswering
+
+import evaluate
+import runs
+import squad
+import train
+from bert import Layout
+
+
+def weights(folder):
+    return Path(folder, runs.WEIGHTS).read_bytes()
+
+
+@pytest.fixture
+def at_step(monkeypatch):
+    """Arrange for `event(trainer)` to happen once, just before the nth step from now."""
+    step = train.Trainer.step
+
+    def arrange(n, event):
+        count = iter(range(1, 10**6))
+
+        def wrapped(self, *arguments):
+            if next(count) == n:
+                event(self)
+            return step(self, *arguments)
+
+        monkeypatch.setattr(train.Trainer, "step", wrapped)
+
+    return arrange
+
+
+@pytest.fixture
+def interrupt(run, at_step):
+    def stop(n, number=signal.SIGINT, **changes):
+        at_step(n, lambda _: signal.raise_signal(number))
+        with pytest.raises(SystemExit) as stopped:
+            run(**changes)
+        assert stopped.value.code == 128 + number
+
+    return stop
+
+
+@pytest.mark.parametrize(
+    "n, number, debias",
+    [(3, signal.SIGINT, "lm"), (4, signal.SIGTERM, "move"), (9, signal.SIGINT, "rp")],
+)
+def test_a_signal_saves_and_the_run_continues(
+    run, base, interrupt, tmp_path, capsys, n, number, debias
+):
+    settings = dict(max_steps=9, debias=debias)  # an epoch is 4 steps
+    whole = run(**settings, out=str(tmp_path / "whole"))
+    interrupt(n, number, **settings)
+    assert run(**settings)["loss"] == whole["loss"]
+    assert f"continuing from step {n}" in capsys.readouterr().err
+    assert weights(base["out"]) == weights(tmp_path / "whole")
+    assert not list(Path(base["out"]).glob("checkpoint.*"))
+
+
+def test_killed_twice_it_ends_with_the_same_bits(base, tmp_path):
+    def start(out):
+        line = flags(base | dict(max_steps=60, save_every=3, out=out))
+        return subprocess.Popen(
+            [sys.executable, ROOT / "train.py", *line], stderr=subprocess.DEVNULL
+        )
+
+    checkpoint, last = Path(base["out"], runs.CHECKPOINT), None
+    for delay in 0.0, 0.05:
+        process = start(base["out"])
+        while not checkpoint.exists() or checkpoint.stat().st_mtime_ns == last:
+            assert process.poll() is None
+            time.sleep(0.002)
+        time.sleep(delay)
+        process.kill()
+        process.wait()
+        last = checkpoint.stat().st_mtime_ns
+    assert [p.wait() for p in (start(base["out"]), start(tmp_path / "whole"))] == [0, 0]
+    assert weights(base["out"]) == weights(tmp_path / "whole")
+
+
+def test_a_finished_run_and_a_strangers_folder_are_left_alone(run, base, model):
+    run()
+    before = weights(base["out"]), weights(model)
+    with pytest.raises(ValueError, match="finished run"):
+        run(seed=1)
+    with pytest.raises(ValueError, match="of its own"):
+        run(out=model)
+    assert (weights(base["out"]), weights(model)) == before
+
+
+def test_a_folder_in_use_is_refused(run, base):
+    with runs.claim(Path(base["out"]), {}), pytest.raises(ValueError, match="another process"):
+        run()
+
+
+def test_only_the_same_experiment_resumes(run, base, interrupt, tmp_path):
+    copy = Path(shutil.copy(base["train"], tmp_path / "copy"))
+    interrupt(1, train=str(copy))
+    with pytest.raises(ValueError, match="lr was 0.001, now 0.5"):
+        run(lr=0.5)
+    with pytest.raises(ValueError, match="model was sha256"):
+        run(model=make_model(tmp_path / "other", intermediate_size=8))
+    copy.write_bytes(copy.read_bytes().replace(b"Who", b"How"))
+    with pytest.raises(ValueError, match="train was sha256"):
+        run(train=str(copy))
+    with pytest.raises(ValueError, match="not trained yet"):
+        runs.load_trained(base["out"])
+    assert run(micro_batch=2, save_every=1)["steps"] == 3  # the same data under another name
+
+
+def test_default_folders_tell_runs_apart(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for change in {}, {"lr": 0.01}, {"train": str(INPUTS / "clean.json")}:
+        run(out=None, **change)
+    assert len(list(tmp_path.glob("runs/k1-lm-pg-hc-seed0-*/metrics.json"))) == 3
+
+
+def test_weights_survive_a_crash_in_evaluation(run, base, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(evaluate, "predict", lambda *_: 1 / 0)
+        run()
+    before = weights(base["out"])
+    monkeypatch.setattr(train, "fit", lambda *_: pytest.fail("trained again"))
+    assert run()["steps"] == 3 and weights(base["out"]) == before
+
+
+def test_a_full_disk_leaves_the_last_checkpoint(run, base, interrupt, monkeypatch):
+    def full(tensors, path, metadata):
+        path.write_bytes(b"half")
+        raise SafetensorError("No space left on device")
+
+    interrupt(1)
+    good = Path(base["out"], runs.CHECKPOINT).read_bytes()
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space left"):
+        patch.setattr(runs, "save_file", full)
+        run(save_every=1)
+    assert Path(base["out"], runs.CHECKPOINT).read_bytes() == good
+    assert set(os.listdir(base["out"])) - {".lock"} == {"run.json", runs.CHECKPOINT}
+    assert run()["steps"] == 3
+
+
+@pytest.mark.parametrize("poisoned", ["loss", "weights"])
+def test_what_is_not_finite_is_never_saved(run, base, interrupt, at_step, poisoned):
+    def poison(t):  # no row is long enough to use the last position, so the loss stays finite
+        t.model.reader.bert.embeddings.position.weight.data[-(poisoned == "weights")] = torch.nan
+
+    interrupt(1)
+    good = Path(base["out"], runs.CHECKPOINT).read_bytes()
+    at_step(1, poison)
+    with pytest.raises(ValueError, match=f"the {poisoned} .* not finite"):
+        run(save_every=1)
+    assert Path(base["out"], runs.CHECKPOINT).read_bytes() == good
+    assert not Path(base["out"], runs.WEIGHTS).exists()
+
+
+def test_without_hc_transformers_gives_the_same_logits(run, base):
+    run(hc=False)
+    theirs, info = AutoModelForQuestionAnswering.from_pretrained(
+        base["out"], output_loading_info=True
+    )
+    assert type(theirs) is BertForQuestionAnswering and not any(info.values())
+    reader, encoder = runs.load_trained(base["out"])
+    questions, notes = squad.read_questions(INPUTS / "whitespace-and-accents.json")
+    b = encoder.batch(encoder.windows(encoder.examples(questions, notes)[0]))
+    tokenizer = AutoTokenizer.from_pretrained(base["out"])
+    output = theirs(**tokenizer(questions[0].text, questions[0].context, return_tensors="pt"))
+    expected = torch.stack([output.start_logits, output.end_logits], dim=1)
+    assert_close(reader(b.ids, b.segments, Layout(b.mask))[0], expected, atol=1e-4, rtol=0)
+
+
+def test_with_hc_transformers_refuses(run, base):
+    run()
+    for loader in AutoModelForQuestionAnswering, BertForQuestionAnswering:
+        with pytest.raises((ValueError, RuntimeError)):
+            loader.from_pretrained(base["out"])
+
+
+def test_folders_of_format_1_still_open(tmp_path):
+    """tests/format-1 was written by the first release. Never write it again: add a migration."""
+    stored = Path(shutil.copytree(ROOT / "tests/format-1", tmp_path / "stored"))
+    clean, finished = str(INPUTS / "clean.json"), stored / "finished"
+    assert evaluate.evaluate(evaluate.Settings(str(finished), dev=clean))["exact_match"] == 100
+    recorded = json.loads((finished / "metrics.json").read_bytes())
+    paths = dict(model=str(stored / "bert"), train=clean, dev=clean, out=str(stored / "stopped"))
+    continued = train.train(train.Settings(**recorded["config"] | paths))
+    assert continued["loss"][:9] == recorded["loss"][:9] and continued["exact_match"] == 100
+
+
+def test_a_later_format_is_refused(run, base):
+    run()
+    path = Path(base["out"], "config.json")
+    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 2'))
+    with pytest.raises(ValueError, match="format version 2"):
+        runs.load_trained(base["out"])

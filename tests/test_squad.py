@@ -1,0 +1,156 @@
+"""Files as people really save them, and the download."""
+
+import gzip
+import hashlib
+import json
+import threading
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+
+import pytest
+from conftest import INPUTS, write_lines
+
+import data
+import squad
+
+CLEAN = squad.read_questions(INPUTS / "clean.json")[0]
+ROW = {"id": "q7", "context": "ab cd", "question": "?"}
+ROW["answers"] = [{"text": "cd", "answer_start": 3}]
+
+
+def sentences(questions):
+    return data.buckets(questions, [q.spans[0][0] for q in questions])
+
+
+def test_clean():
+    assert [q.answers for q in CLEAN] == [["1721"], ["Ilse Brandt"], ["at dawn"]]
+    assert sentences(CLEAN) == ["1", "2", "3"]
+
+
+@pytest.mark.parametrize("name", ["clean.json", "utf8-bom-crlf.json", "flat.jsonl"])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("saved_as", ["x.json", "x.jsonl.gz"])
+def test_forms_are_told_apart_by_content(name, pack, saved_as, tmp_path):
+    (tmp_path / saved_as).write_bytes(pack((INPUTS / name).read_bytes()))
+    assert squad.read_questions(tmp_path / saved_as) == (CLEAN, {})
+
+
+def test_json_lines_from_windows(tmp_path):
+    raw = (INPUTS / "flat.jsonl").read_bytes().replace(b"\n", b"\r\n\r\n")
+    (tmp_path / "x").write_bytes(b"\xef\xbb\xbf" + raw)
+    assert squad.read_questions(tmp_path / "x")[0] == CLEAN
+
+
+def test_integer_ids_become_strings():
+    found = squad.read_questions(INPUTS / "integer-ids.json")[0]
+    assert found == [q._replace(id=str(i)) for i, q in enumerate(CLEAN, 1)]
+
+
+def test_shifted_offsets_move_to_the_nearest_occurrence(capsys):
+    questions, notes = squad.read_questions(INPUTS / "shifted-offsets.json")
+    assert sentences(questions) == ["2", "3"] and notes == {"moved": 2}
+    assert [q.context[slice(*q.spans[0])] for q in questions] == ["1850", "Mara Quill"]
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "2 answers" in line
+
+
+def test_spaces_around_an_answer_are_not_part_of_it(tmp_path):
+    row = ROW | {"answers": [{"text": " cd", "answer_start": 2}]}
+    (question,), notes = squad.read_questions(write_lines(tmp_path / "x", [row]))
+    assert question.spans == [(3, 5)] and not notes
+
+
+@pytest.mark.parametrize(
+    "name, kind, id, trained, scored",
+    [
+        ("answer-not-in-context", "not_in_context", "c", 2, 3),
+        ("unanswerable", "unanswerable", "d", 3, 3),
+        ("blank-context", "not_in_context", "d", 3, 4),
+    ],
+)
+def test_what_is_left_out_is_counted(run, tmp_path, capsys, name, kind, id, trained, scored):
+    path = str(INPUTS / f"{name}.json")
+    run(train=path, dev=path, split="full")
+    metrics = json.loads((tmp_path / "run/metrics.json").read_bytes())
+    assert (metrics["train_questions"], metrics["count"]) == (trained, scored)
+    assert metrics["notes"] == {"train": {kind: 1}, "dev": {kind: 1}}
+    assert f"1 {squad.NOTES[kind]} ('{id}')" in capsys.readouterr().err
+    if name == "blank-context":
+        assert json.loads((tmp_path / "run/predictions.json").read_bytes())["d"] == ""
+
+
+@pytest.mark.parametrize(
+    "raw, message",
+    [
+        ((INPUTS / "duplicate-id.json").read_bytes(), "id 'a' is used twice"),
+        ((INPUTS / "truncated.json").read_bytes(), "line 12, column 20"),
+        (b"PAR1\x15\x04\x15\xe0\xff", "not UTF-8.*expected SQuAD JSON"),
+        (json.dumps(ROW).encode("utf-16"), "not UTF-8"),
+        (b"id,context,question\n1,a,b\n", "expected SQuAD JSON"),
+        (b'{"header": {"dataset": "SQuAD"}}\n{"context": "a", "qas": []}', "expected SQuAD JSON"),
+        (b'{"a": "1721", "b": "Ilse"}', "expected SQuAD JSON"),
+        (b"", "no question"),
+        (b"[" * 200_000, "nested too deeply"),
+        (gzip.compress(b"{}" * 999)[:-12], "damaged gzip"),
+        (b'{"data": [{"title": "t"}]}', "article 1 has no 'paragraphs'"),
+    ],
+    ids=range(11),
+)
+def test_other_files_are_refused_with_the_reason(tmp_path, raw, message):
+    (tmp_path / "theirs").write_bytes(raw)
+    with pytest.raises(ValueError, match=f"theirs.*{message}"):
+        squad.read_questions(tmp_path / "theirs")
+
+
+@pytest.mark.parametrize(
+    "change, key",
+    [
+        ({"question": None}, "question"),
+        ({"context": 5}, "context"),
+        ({"context": "ab cd \ud83d"}, "context"),
+        ({"answers": "cd"}, "answers"),
+        ({"answers": [{"text": "cd"}]}, "answer_start"),
+        ({"answers": [{"text": "cd", "answer_start": "3"}]}, "answer_start"),
+        ({"answers": {"text": ["cd"], "answer_start": []}}, "answer_start"),
+        ({"is_impossible": "false"}, "is_impossible"),
+    ],
+)
+def test_a_bad_field_names_the_file_and_the_question(tmp_path, change, key):
+    with pytest.raises(ValueError, match=f"theirs: question 'q7'.*'{key}'"):
+        squad.read_questions(write_lines(tmp_path / "theirs", [ROW | change]))
+
+
+def test_the_size_limit_applies_after_decompression(tmp_path, monkeypatch):
+    monkeypatch.setattr(squad, "MAX_BYTES", 10_000)
+    (tmp_path / "x").write_bytes(gzip.compress(b" " * 1_000_000))
+    with pytest.raises(ValueError, match="limit of 10,000 bytes"):
+        squad.read_questions(tmp_path / "x")
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    raw = (INPUTS / "clean.json").read_bytes()
+    (tmp_path / "dev-v1.1.json").write_bytes(raw)
+    (tmp_path / "train-v1.1.json").write_bytes(b"<html>Please sign in</html>")
+    httpd = HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path))
+    threading.Thread(target=httpd.serve_forever, args=[0.01], daemon=True).start()
+    monkeypatch.setattr(squad, "URL", f"http://127.0.0.1:{httpd.server_port}/")
+    monkeypatch.setitem(squad.SHA256, "dev", hashlib.sha256(raw).hexdigest())
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    yield httpd
+    httpd.shutdown()
+    httpd.server_close()
+
+
+def test_download_is_checked_and_happens_once(server, tmp_path, run):
+    with pytest.raises(OSError, match="checksum"):
+        squad.download("train")
+    assert not list((tmp_path / "cache/pghc").iterdir())
+    squad.download("dev").write_bytes(b"damaged in the cache")
+    assert run(dev=None)["count"] == 3
+    server.shutdown()
+    server.server_close()
+    assert squad.read_questions(squad.download("dev"))[0] == CLEAN
+    with pytest.raises(OSError, match="fetch http.*train-v1.1.json and pass it with --train"):
+        squad.download("train")

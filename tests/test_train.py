@@ -1,0 +1,118 @@
+"""The real command, its settings, and one step."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from conftest import INPUTS, command, flags, gradients, trainer
+from torch.testing import assert_close
+
+import cli
+import runs
+import train
+
+
+def test_the_command_learns(model, tmp_path):
+    clean = INPUTS / "clean.json"
+    settings = dict(model=model, train=clean, dev=clean, split="full", lr=3e-3, epochs=80)
+    done = command("train.py", *flags(settings), cwd=tmp_path)
+    assert done.stdout.splitlines()[-1].split()[:4] == ["all", "3", "100.00", "100.00"], done.stderr
+    assert "loss=" in done.stderr and "kl=" in done.stderr
+    (out,) = tmp_path.glob("runs/full-lm-pg-hc-seed0-*")
+    answers = json.loads((out / "predictions.json").read_bytes())
+    assert answers == {"a": "1721", "b": "Ilse Brandt", "c": "at dawn"}
+    metrics = json.loads((out / "metrics.json").read_bytes())
+    assert metrics["loss"][-1] < metrics["loss"][0] / 3
+    assert list(metrics["by_sentence"]) == ["1", "2", "3", "4", "5+"]
+    assert metrics["config"]["pg"] and metrics["hardware"] and metrics["format_version"] == 1
+
+
+def test_defaults_are_the_papers():
+    s = cli.parse(train.Settings, "", [])
+    assert (s.lr, s.warmup, s.epochs, s.batch_size, s.max_length) == (3e-5, 0, 2, 12, 512)
+    assert (s.pg, s.hc, s.pos_dropout, s.alpha) == (True, True, 0.2, 2)
+    s = cli.parse(train.Settings, "", ["--debias", "rp", "--no-hc"])
+    assert (s.pg, s.hc, s.pos_dropout, s.alpha) == (True, False, 0.4, 4)
+
+
+def test_learning_rate():
+    rates = [train.learning_rate(train.Settings(lr=1, warmup=0.4), step, 5) for step in range(5)]
+    assert rates == pytest.approx([0.5, 1, 1, 2 / 3, 1 / 3])
+    assert [train.learning_rate(train.Settings(lr=4), step, 4) for step in range(4)] == [4, 3, 2, 1]
+
+
+def test_every_setting_of_the_method_changes_the_training(run, tmp_path):
+    changes = [{"debias": debias} for debias in ("none", "rp", "bp", "lm", "poe", "move")]
+    changes += [{"pg": False}, {"hc": False}, {"pg_average": True}, {"context_first": True}]
+    changes += [{"alpha": 60}, {"pos_dropout": 0.6}, {"seed": 1}, {"split": "k2"}]
+    curves = {tuple(run(**c, out=str(tmp_path / str(i)))["loss"]) for i, c in enumerate(changes)}
+    assert len(curves) == len(changes)
+
+
+def test_each_epoch_draws_every_window_once_in_a_new_order(run, monkeypatch):
+    drawn, batch = [], train.Encoder.batch
+
+    def spy(self, windows, prior=None, move=False):
+        drawn.extend(w.example.id for w in windows if prior is not None)
+        return batch(self, windows, prior, move)
+
+    monkeypatch.setattr(train.Encoder, "batch", spy)
+    assert run(max_steps=None, epochs=2)["steps"] == 8
+    assert drawn[:15] != drawn[15:]
+    assert sorted(drawn[:15]) == sorted(drawn[15:]) == sorted(map(str, range(0, 60, 4)))
+
+
+@pytest.mark.parametrize("supervised", [False, True])
+def test_micro_batches_add_up_to_the_whole(still_model, encoder, windows, supervised):
+    windows[1] = windows[1]._replace(example=windows[1].example._replace(paraphrase=[50, 51]))
+    prior, found = np.array([[0.7, 0.3, 0]] * 2), []
+    for parts in [windows], [windows[:5], windows[5:]]:
+        options = dict(paraphrases="x", paraphrase_loss="js", paraphrase_supervised=supervised)
+        t = trainer(still_model, pos_dropout=0.0, **options)
+        t.adam.register_step_pre_hook(lambda *_, t=t: found.append(gradients(t)))
+        found.append(t.step([encoder.batch(part, prior) for part in parts], 1e-3))
+    assert_close(found[:2], found[2:])
+    assert found[0].norm() <= 1.0001  # clipped
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"lr": -1.0}, "--lr"),
+        ({"lr": float("nan")}, "--lr"),
+        ({"warmup": 100}, "--warmup must be a share"),
+        ({"batch_size": 0}, "--batch-size"),
+        ({"pos_dropout": 1.0}, "--pos-dropout"),
+        ({"train_fraction": 10}, "--train-fraction"),
+        ({"max_length": 513}, "above the 512"),
+        ({"split": "k5"}, "leave no question"),
+        ({"pg": False, "pg_average": True}, "needs PG"),
+        ({"paraphrase_loss": "js"}, "needs --paraphrases"),
+        ({"device": "gpu"}, "--device gpu"),
+        ({"cuda_graphs": True}, "needs a GPU"),
+        ({"dev": str(INPUTS / "truncated.json")}, "truncated.json"),
+        ({"dev": "absent.json"}, "absent.json"),
+        ({"out": str(INPUTS / "clean.json" / "run")}, "clean.json"),
+    ],
+)
+def test_mistakes_are_refused_before_the_model_loads(run, base, monkeypatch, change, message):
+    monkeypatch.setattr(runs, "read_weights", lambda _: pytest.fail("the model was loaded"))
+    with pytest.raises((ValueError, OSError), match=message):
+        run(**change)
+    assert not Path(base["out"]).exists()
+
+
+def test_a_mistake_is_one_line_and_no_traceback(base):
+    done = command("train.py", *flags(base | {"dev": INPUTS / "duplicate-id.json"}))
+    assert done.returncode == 1 and len(done.stderr.splitlines()) == 1 and "'a'" in done.stderr
+
+
+def test_running_out_of_memory_names_the_flag(monkeypatch):
+    def too_large(_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("sys.argv", ["train.py"])
+    with pytest.raises(SystemExit, match="lower --micro-batch"):
+        cli.run(too_large, train.Settings, "")
