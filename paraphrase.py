@@ -151,18 +151,19 @@ def pair(questions: list[Question], path: str) -> tuple[list[int], list[Question
         return paired, [q._replace(text=found[q.id]) for q in questions if q.id in found], notes
     others, notes = squad.read_questions(path)
     by_id, known = {q.id: q for q in others}, {q.id for q in questions}
-    if paired := [i for i, q in enumerate(questions) if q.id in by_id]:
-        others = [by_id[questions[i].id] for i in paired]
+    shared = [(i, q, by_id[q.id]) for i, q in enumerate(questions) if q.id in by_id]
+    # Files that number their questions can share ids by chance, so check what an id points to.
+    if shared and all(a.context == b.context and {*a.answers} & {*b.answers} for _, a, b in shared):
         notes.add("unpaired", [q.id for q in questions if q.id not in by_id])
         notes.add("unknown", [id for id in by_id if id not in known])
-    elif len(others) == len(questions):
-        paired = list(range(len(questions)))
-    else:
-        raise ValueError(f"{path} shares no id with --dev, and has another number of questions")
-    for i, other in zip(paired, others, strict=True):
-        if other.context != questions[i].context:
-            raise ValueError(f"{path}: {other.id!r} has another context than {questions[i].id!r}")
-    return paired, others, notes
+        return [i for i, _, _ in shared], [other for _, _, other in shared], notes
+    problem = f"{path} pairs with --dev neither by id nor by order"
+    if len(others) != len(questions):
+        raise ValueError(f"{problem}: it has another number of questions")
+    for q, other in zip(questions, others, strict=True):
+        if other.context != q.context:
+            raise ValueError(f"{problem}: its {other.id!r} has another context than {q.id!r}")
+    return list(range(len(questions))), others, notes
 
 
 # ---- Making paraphrases: translate away, and back ----

@@ -108,6 +108,7 @@ def test_pairing_and_measuring(qa_model, made_up, rows, tmp_path):
     other = [row | {"question": "the " + row["question"]} for row in flat]
     by_id, by_order = measure(other), measure([row | {"id": f"x{row['id']}"} for row in other])
     assert by_id == by_order == measure(rows) and by_id["kl"] > 0 < by_id["changed"]
+    assert measure([row | {"id": row["id"] + 1} for row in other]) == by_id  # shared by chance
     assert "60 pairs" in paraphrase.table(by_id) and measure(other[:7])["count"] == 7
     with pytest.raises(ValueError, match="another context"):
         measure([row | {"id": f"x{row['id']}"} for row in other[::-1]])
