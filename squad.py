@@ -43,6 +43,7 @@ NOTES = {
     "moved": "answers were not at answer_start, and moved to the nearest occurrence",
     "unanswerable": "questions have no answer: left out of training and scoring",
     "not_in_context": "questions have an answer that the context lacks: scored, never trained on",
+    "partly_in_context": "questions have some answers that the context lacks: those only score",
     "cut_questions": "questions were cut to fit",
     "no_window": "questions have an answer that no window holds whole: left out of training",
     "missing": "questions have no prediction and score 0",
@@ -134,7 +135,10 @@ def field(record: Any, key: str, where: str, *types: type) -> Any:
 
 def records(path: str | Path) -> Iterator[tuple[Any, Any, str]]:
     """Each question's record, the record that has its context, and its place in the file."""
-    for n, value in enumerate(read_values(path, EXPECTED), 1):
+    values = read_values(path, EXPECTED)
+    if len(values) == 1 and isinstance(values[0], list):  # flat records, saved as one array
+        values = values[0]
+    for n, value in enumerate(values, 1):
         if isinstance(value, dict) and "data" in value:
             for a, article in enumerate(field(value, "data", str(path), list), 1):
                 place = f"{path}: article {a}"
@@ -197,6 +201,7 @@ def read_questions(path: str | Path) -> tuple[list[Question], Notes]:
     notes.add("moved", moved)
     notes.add("unanswerable", unanswerable)
     notes.add("not_in_context", [q.id for q in questions if not q.spans])
+    notes.add("partly_in_context", [q.id for q in questions if 0 < len(q.spans) < len(q.answers)])
     return questions, notes
 
 

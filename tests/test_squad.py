@@ -41,6 +41,18 @@ def test_json_lines_from_windows(tmp_path):
     assert squad.read_questions(tmp_path / "x")[0] == CLEAN
 
 
+def test_flat_records_in_an_array(tmp_path):
+    rows = squad.read_values(INPUTS / "flat.jsonl", "")
+    assert squad.read_questions(write_lines(tmp_path / "x", [rows]))[0] == CLEAN
+
+
+def test_one_lost_answer_among_several_is_counted(tmp_path):
+    row = ROW | {"answers": {"text": ["zz", "cd"], "answer_start": [0, 3]}}
+    (question,), notes = squad.read_questions(write_lines(tmp_path / "x", [row]))
+    assert (question.answers, question.spans) == (["zz", "cd"], [(3, 5)])
+    assert notes == {"partly_in_context": 1}
+
+
 def test_integer_ids_become_strings():
     found = squad.read_questions(INPUTS / "integer-ids.json")[0]
     assert found == [q._replace(id=str(i)) for i, q in enumerate(CLEAN, 1)]
