@@ -16,7 +16,7 @@ from cli import flag
 
 PEOPLE = "Alice Bruno Clara David Elena Felix Grace Henry Irene Jonas Karen Louis".split()
 CITIES = "Paris Rome Berlin Madrid Vienna Oslo Dublin Lisbon Prague Athens Cairo Lima".split()
-THINGS = "bridge tower school museum harbor library theater market garden station".split()
+VERBS = ["visited", "went to", "once flew to", "took a train to"]  # so that places vary
 METHODS = {
     "plain": ("none", False),
     "lm + PGHC": ("lm", True),
@@ -32,19 +32,17 @@ class Settings:
 
 
 def make_up(rng: random.Random, id: int, sentence: int) -> dict:
-    """One question, about one fact in the given sentence of a new paragraph."""
-    years = [str(year) for year in rng.sample(range(1900, 2000), 4)]
-    people, things, cities = (rng.sample(words, 4) for words in (PEOPLE, THINGS, CITIES))
-    facts = zip(people, things, cities, years, strict=True)
-    context = " ".join("{} built the {} in {} in {}.".format(*four) for four in facts)
-    thing = things[sentence]
-    question, answer = rng.choice(
-        [
-            (f"Who built the {thing}?", people[sentence]),
-            (f"Where was the {thing} built?", cities[sentence]),
-            (f"When was the {thing} built?", years[sentence]),
-        ]
-    )
+    """One question, about one fact in the given sentence of a new paragraph.
+
+    A sentence has three facts of one kind, so the question matters even inside it. With one
+    fact each, "take the city in sentence 1" would fit the training set, and no remedy that
+    only changes the loss would have any reading to bring out.
+    """
+    people, cities = rng.sample(PEOPLE, 12), rng.sample(CITIES, 12)
+    facts = [f"{p} {rng.choice(VERBS)} {city}" for p, city in zip(people, cities, strict=True)]
+    context = " ".join("{}, {} and {}.".format(*facts[i : i + 3]) for i in range(0, 12, 3))
+    asked = 3 * sentence + rng.randrange(3)
+    question, answer = f"Which city did {people[asked]} visit?", cities[asked]
     answers = {"text": [answer], "answer_start": [context.index(answer)]}
     return {"id": id, "context": context, "question": question, "answers": answers}
 

@@ -19,8 +19,9 @@ import train
 ROOT = Path(__file__).parent.parent
 INPUTS = ROOT / "tests/inputs"
 CPU = torch.device("cpu")
-WORDS = [w.lower() for w in demo.PEOPLE + demo.CITIES + demo.THINGS]
-WORDS += "who where when was built the in".split() + [str(year) for year in range(1900, 2000)]
+WORDS = [w.lower() for w in demo.PEOPLE + demo.CITIES]
+WORDS += "who which city did visit and built the tower".split()
+WORDS += "visited went to once flew took train".split()
 LETTERS = string.ascii_lowercase + string.digits + "ø"
 VOCAB = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *string.punctuation, *LETTERS]
 VOCAB += ["##" + letter for letter in LETTERS] + WORDS
