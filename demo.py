@@ -14,9 +14,10 @@ import cli
 import train
 from cli import flag
 
-PEOPLE = "Alice Bruno Clara David Elena Felix Grace Henry Irene Jonas Karen Louis".split()
-CITIES = "Paris Rome Berlin Madrid Vienna Oslo Dublin Lisbon Prague Athens Cairo Lima".split()
-VERBS = ["visited", "went to", "once flew to", "took a train to"]  # so that places vary
+PEOPLE = "Alice Bruno Clara David Elena Felix Grace Henry".split()
+VERBS = ["has", "once had", "wants to buy", "is looking out for"]  # so that places vary
+COLORS = "red blue green black white yellow pink brown gray purple golden silver".split()
+THINGS = "car hat door boat cup chair coat lamp book ball bag table".split()
 METHODS = {
     "plain": ("none", False),
     "lm + PGHC": ("lm", True),
@@ -28,21 +29,24 @@ METHODS = {
 @dataclass
 class Settings:
     seed: int = flag(0, "decides the paragraphs and the training")
-    steps: int = flag(400, "training steps for each method")
+    steps: int = flag(350, "training steps for each method")
 
 
 def make_up(rng: random.Random, id: int, sentence: int) -> dict:
     """One question, about one fact in the given sentence of a new paragraph.
 
     A sentence has three facts of one kind, so the question matters even inside it. With one
-    fact each, "take the city in sentence 1" would fit the training set, and no remedy that
-    only changes the loss would have any reading to bring out.
+    fact each, "take the color in sentence 1" would fit the training set, and a remedy that
+    only changes the loss would have no reading to bring out.
     """
-    people, cities = rng.sample(PEOPLE, 12), rng.sample(CITIES, 12)
-    facts = [f"{p} {rng.choice(VERBS)} {city}" for p, city in zip(people, cities, strict=True)]
-    context = " ".join("{}, {} and {}.".format(*facts[i : i + 3]) for i in range(0, 12, 3))
+    colors, things = rng.sample(COLORS, 12), rng.sample(THINGS, 12)
+    facts = [f"a {color} {thing}" for color, thing in zip(colors, things, strict=True)]
+    context = " ".join(
+        "{} {} {}, {} and {}.".format(person, rng.choice(VERBS), *facts[3 * i : 3 * i + 3])
+        for i, person in enumerate(rng.sample(PEOPLE, 4))
+    )
     asked = 3 * sentence + rng.randrange(3)
-    question, answer = f"Which city did {people[asked]} visit?", cities[asked]
+    question, answer = f"What color is the {things[asked]}?", colors[asked]
     answers = {"text": [answer], "answer_start": [context.index(answer)]}
     return {"id": id, "context": context, "question": question, "answers": answers}
 

@@ -19,9 +19,8 @@ import train
 ROOT = Path(__file__).parent.parent
 INPUTS = ROOT / "tests/inputs"
 CPU = torch.device("cpu")
-WORDS = [w.lower() for w in demo.PEOPLE + demo.CITIES]
-WORDS += "who which city did visit and built the tower".split()
-WORDS += "visited went to once flew took train".split()
+WORDS = " ".join(demo.PEOPLE + demo.VERBS + demo.COLORS + demo.THINGS).lower().split()
+WORDS += "who what color and built the tower paris rome oslo".split()
 LETTERS = string.ascii_lowercase + string.digits + "ø"
 VOCAB = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *string.punctuation, *LETTERS]
 VOCAB += ["##" + letter for letter in LETTERS] + WORDS

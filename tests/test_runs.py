@@ -115,7 +115,7 @@ def test_only_the_same_experiment_resumes(run, base, interrupt, tmp_path):
         run(lr=0.5)
     with pytest.raises(ValueError, match="model was sha256"):
         run(model=make_model(tmp_path / "other", intermediate_size=8))
-    copy.write_bytes(copy.read_bytes().replace(b"Which", b"What"))
+    copy.write_bytes(copy.read_bytes().replace(b"What", b"Which"))
     with pytest.raises(ValueError, match="train was sha256"):
         run(train=str(copy))
     with pytest.raises(ValueError, match="not trained yet"):
