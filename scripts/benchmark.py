@@ -42,7 +42,7 @@ from data import Batch
 class Settings:
     model: str = flag(train.Settings.model, "a BERT's hub name or folder")
     train: str | None = flag(None, "SQuAD's training file (default: download it)")
-    steps: int | None = flag(None, "timed steps (default: 100 on a GPU, 7 on a CPU)")
+    steps: int | None = flag(None, "timed steps (default: 100 on a GPU, 5 on a CPU)")
     device: str | None = flag(None, cli.DEVICE_HELP)
     out: str = flag(str(ROOT / "docs/speed.json"), "the list of machines to update")
 
@@ -115,7 +115,9 @@ def peer_step(name: str, model: str, device: torch.device) -> Callable[[Batch], 
     return step
 
 
-def time_steps(name: str, s: Settings, batches: list[Batch], longest: Batch) -> dict[str, Any]:
+def time_steps(name: str, s: Settings, arrays: list[list[Any]]) -> dict[str, Any]:
+    """The last batch is the longest that k1 can give: it counts for a GPU's memory, not time."""
+    *batches, longest = (Batch(*map(torch.from_numpy, batch)) for batch in arrays)
     device = cli.pick_device(s.device)
     step = (peer_step if name.startswith("peer") else our_step)(name, s.model, device)
     # A GPU warms up on every shape, so that compiling and recording are timed apart.
@@ -135,6 +137,10 @@ def time_steps(name: str, s: Settings, batches: list[Batch], longest: Batch) -> 
         f"{name}_warmup_s": marks[0] - began,
         f"{name}_gb": peak_gb(device),
     }
+
+
+def length(window: data.Window) -> int:
+    return len(window.example.question) + window.stop - window.start + 3
 
 
 def prepare(model: str, path: str | Path, split: str) -> tuple[data.Encoder, list[data.Window]]:
@@ -176,10 +182,15 @@ def main(s: Settings) -> None:
     gpu = device.type == "cuda"
     encoder, windows = prepare(s.model, path, "k1")
     prior, rng = data.sentence_prior([w.example for w in windows]), random.Random(0)
-    steps = s.steps or (100 if gpu else 7)
-    batches = [encoder.batch(rng.sample(windows, 12), prior) for _ in range(steps)]
-    windows.sort(key=lambda w: len(w.example.question) + w.stop - w.start)
-    longest = encoder.batch(windows[-12:], prior)
+    steps = s.steps or (100 if gpu else 5)
+    # Padding decides the ratio, and a few random batches can be far from typical. So draw many,
+    # and time those at evenly spaced quantiles of their share of padding.
+    draws = [rng.sample(windows, 12) for _ in range(200 * steps)]
+    draws.sort(key=lambda rows: sum(map(length, rows)) / max(map(length, rows)))
+    batches = [encoder.batch(rows, prior) for rows in draws[100::200]]
+    longest = encoder.batch(sorted(windows, key=length)[-12:], prior)
+    # Arrays are copied to another process; tensors would each hold a file open.
+    arrays = [[tensor.numpy() for tensor in batch] for batch in [*batches, longest]]
 
     row: dict[str, Any] = runs.environment(device) | {"model": s.model, "steps": steps}
     row["versions"]["transformers"] = version("transformers")
@@ -187,7 +198,7 @@ def main(s: Settings) -> None:
     peers = ["peer_tuned", "peer_original", "peer_compiled" if gpu else "peer_eager"]
     for name in ["plain", *peers, "pghc", *["plain_graphs", "pghc_graphs"] * gpu]:
         try:
-            row |= apart(time_steps, name, s, batches, longest)
+            row |= apart(time_steps, name, s, arrays)
         except RuntimeError as error:  # no compiler, or too small a card: say so, and go on
             if name in ("plain", "pghc", "peer_tuned"):
                 raise
