@@ -92,7 +92,7 @@ def main(s: Settings) -> None:
     shares = [m["by_sentence"]["1"]["predicted_share"] for m in results.values()]
     print(f"{'picked sentence 1':<20}" + "".join(f"{share:>10.0f}%" for share in shares))
     print("\nA model that reads picks sentence 1 for 25% of these questions.")
-    print("lm + PGHC is the paper's remedy; poe and move are ours. Try another --seed.")
+    print("lm + PGHC is the paper's remedy, made for BERT-base; poe and move are ours.")
 
 
 if __name__ == "__main__":

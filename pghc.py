@@ -86,8 +86,10 @@ class HierarchicalCombination(nn.Module):
         # tanh keeps a gate between 0.27 and 0.73, so no layer is ever switched off.
         gates = torch.sigmoid(torch.tanh(self.gate(cls)))
         # h_c = sum_i w_i * h_i
-        terms = (w.index_select(0, row) * h for w, h in zip(gates, layers, strict=True))
-        return sum(terms, start=next(terms))  # (T, D)
+        h_c = torch.zeros_like(layers[0])  # (T, D)
+        for w, h in zip(gates, layers, strict=True):
+            h_c = h_c + w.index_select(0, row) * h
+        return h_c
 
 
 # ---- Give the shortcut away ----

@@ -123,18 +123,15 @@ class Trainer:
         # fp16 rounds small gradients to 0 unless the loss is scaled up. Otherwise this is inert.
         fp16 = fast.precision(device) == torch.float16
         self.scaler = torch.amp.GradScaler(device.type, enabled=fp16)
-        self.run_backward: Callable[[Batch, int], Tensor] = self.backward
-        if s.cuda_graphs:
-            positions = reader.bert.config.max_position_embeddings
-            self.run_backward = fast.Graphed(self.backward, positions)
+        positions = reader.bert.config.max_position_embeddings
+        self.graphed = fast.Graphed(self.backward, positions) if s.cuda_graphs else None
 
     def backward(self, batch: Batch, n: int) -> Tensor:
         """Add this batch's part of the gradient of a step of n windows. Returns (loss, KL)."""
         s, b = self.s, batch.to(self.device)
+        layout = Layout(b.mask, b.slots)
         with fast.autocast(self.device):
-            ce, kl, log_p = self.model(
-                b.ids, b.segments, Layout(b.mask, b.slots), b.labels, b.prior
-            )
+            ce, kl, log_p = self.model(b.ids, b.segments, layout, b.labels, b.prior)
         loss = ce + s.alpha * kl  # Eq. 15, (B,)
         if P := len(b.origin):  # the last P rows are paraphrases: fold each into its original
             extra = paraphrase.consistency(log_p, b.context, b.origin, s.paraphrase_loss)
@@ -148,7 +145,8 @@ class Trainer:
     def step(self, batches: list[Batch], lr: float) -> Tensor:
         """One update. Nothing here reads a value back, so the host never waits for a GPU."""
         n = sum(len(batch.ids) - len(batch.origin) for batch in batches)
-        losses = torch.stack([self.run_backward(batch, n) for batch in batches]).sum(dim=0)
+        backward = self.graphed or self.backward
+        losses = torch.stack([backward(batch, n) for batch in batches]).sum(dim=0)
         self.scaler.unscale_(self.adam)
         torch.nn.utils.clip_grad_norm_(self.parameters, 1.0)
         self.adam.param_groups[0]["lr"] = lr
@@ -245,13 +243,9 @@ def train(s: Settings) -> dict:
         # 4. Train. The weights are saved before anything else can go wrong.
         if not (out / runs.WEIGHTS).exists():
             torch.manual_seed(s.seed)
-            fit(
-                Trainer(s, runs.load_for_training(s.model, s.hc), device),
-                encoder,
-                windows,
-                prior,
-                out,
-            )
+            trainer = Trainer(s, runs.load_for_training(s.model, s.hc), device)
+            fit(trainer, encoder, windows, prior, out)
+            del trainer
         (out / runs.CHECKPOINT).unlink(missing_ok=True)
 
         # 5. Score what was saved, on all of dev: answers in every sentence.

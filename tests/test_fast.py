@@ -25,7 +25,7 @@ def plain(monkeypatch):
 
 def loss_and_gradients(t, batch):
     torch.manual_seed(1)
-    return t.run_backward(batch, len(batch.ids)).cpu(), gradients(t)
+    return (t.graphed or t.backward)(batch, len(batch.ids)).cpu(), gradients(t)
 
 
 def test_cpu_path(still_model, encoder, windows, plain):
@@ -110,4 +110,4 @@ def test_gpu_path(still_model, encoder, windows, plain, monkeypatch, graphs):
 def test_dropout_differs_between_replays(model, encoder, windows):
     t, b = trainer(model, torch.device("cuda"), cuda_graphs=True), encoder.batch(windows, PRIOR)
     assert len({t.step([b], lr=0.0)[0].item() for _ in range(4)}) == 4
-    assert len(t.run_backward.graphs) == 1
+    assert len(t.graphed.graphs) == 1
