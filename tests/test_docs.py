@@ -1,0 +1,113 @@
+"""What the docs promise: recipes, the demo, pictures, scripts, tables, and the wheel."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+import torch
+from conftest import INPUTS, ROOT
+from transformers import AutoTokenizer, BertForQuestionAnswering
+
+import benchmark
+import demo
+import plot
+import report
+import reproduce
+
+
+def test_recipes(qa_model):
+    text = (ROOT / "docs/recipes.md").read_text("utf-8")
+    setup, *recipes = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    rates = dict(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    for recipe, learner in zip(recipes, ["model", "hc", "trust"], strict=True):
+        model = BertForQuestionAnswering.from_pretrained(qa_model, **rates).train()
+        names = {"model": model, "tokenizer": AutoTokenizer.from_pretrained(qa_model)}
+        exec(setup + recipe, names)
+        names["loss"].backward()
+        assert torch.isfinite(names["loss"])
+        assert next(names[learner].parameters()).grad.abs().sum() > 0
+        assert learner != "model" or names["kl"] > 0  # from the position views alone
+
+
+def test_demo(capsys):
+    """Downloads the real 2-layer BERT, which has a vocab.txt and no tokenizer.json."""
+    demo.main(demo.Settings(steps=30))
+    out = capsys.readouterr().out
+    (line,) = (line for line in out.splitlines() if line.startswith("picked sentence 1"))
+    plain, *_, move = (float(share) for share in re.findall(r"(\d+)%", line))
+    assert "made up" in out and plain > 90 and move < 70
+
+
+@pytest.mark.parametrize("heat_map", [False, True])
+def test_a_plot_shows_names_as_text(run, tmp_path, heat_map):
+    folder = str(tmp_path / r"_$\oops$")
+    run(out=folder)
+    plot.main(plot.Settings([folder], str(tmp_path / "f.svg"), heat_map))
+    assert folder in (tmp_path / "f.svg").read_text("utf-8")
+
+
+def test_reproduce_chooses_on_held_out_articles_and_skips_what_is_done(
+    model, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(reproduce.SMALL, "model", model)
+    clean = (INPUTS / "clean.json").read_text("utf-8")
+    articles = [json.loads(clean.replace('"id": "', f'"id": "{n}'))["data"][0] for n in range(10)]
+    (tmp_path / "train").write_text(json.dumps({"data": articles}))
+    files = dict(train="train", dev=str(INPUTS / "clean.json"), results="mine.jsonl")
+    for _ in range(2):
+        reproduce.main(reproduce.Settings(["seeds"], small=True, **files))
+    r = report.Results(tmp_path / "mine.jsonl")
+    assert len(r.rows) == len((tmp_path / "mine.jsonl").read_text().splitlines()) == 12
+    held = [row for name, row in r.rows.items() if "holdout" in name]
+    assert [(row["train_questions"], row["count"]) for row in held] == [(9, 3)] * 3
+    assert len(r.seeds(True, reproduce.best_of_ours(r.rows, True), {})) == 3
+    assert re.search(
+        r"\| lm \| 72.36 / 80.97 \| not run \| .* ± .* \(3\)", report.tables(r)["main"]
+    )
+
+
+def test_the_benchmark_runs(model, made_up, tmp_path, monkeypatch):
+    rows = benchmark.squad.read_values(made_up, "")
+    paragraphs = [{"context": row["context"], "qas": [row]} for row in rows]
+    (tmp_path / "train").write_text(json.dumps({"data": [{"paragraphs": paragraphs}]}))
+    monkeypatch.setattr(benchmark, "apart", lambda function, *arguments: function(*arguments))
+    monkeypatch.setattr(benchmark, "matrix_rate", lambda *_: 1.0)
+    out = tmp_path / "speed.json"
+    out.write_text('[{"hardware": "another", "model": "m"}]')
+    benchmark.main(benchmark.Settings(model, str(tmp_path / "train"), 2, "cpu", str(out)))
+    kept, row = json.loads(out.read_bytes())
+    assert kept["hardware"] == "another" and "transformers, tuned" in report.speed(row)
+    assert row["peer_best_ms"] == min(row[f"peer_{p}_ms"] for p in ("original", "tuned", "eager"))
+
+
+def test_the_tables_are_those_of_the_recorded_runs():
+    for page, text in report.pages(report.Results(ROOT / "docs/results.jsonl")).items():
+        assert page.read_text("utf-8") == text, "run scripts/report.py"
+
+
+def test_the_wheel_keeps_its_modules_private(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    source.mkdir()
+    for file in [
+        *ROOT.glob("*.py"),
+        *(ROOT / n for n in ("pyproject.toml", "README.md", "LICENSE")),
+    ]:
+        shutil.copy(file, source)
+    build = "from setuptools import build_meta; build_meta.build_wheel('..')"
+    subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site)
+    assert [p.name for p in site.iterdir() if p.suffix != ".dist-info"] == ["_pghc"]
+    assert "pghc = _pghc.launcher:main" in next(site.glob("*/entry_points.txt")).read_text()
+    (tmp_path / "data.py").write_text("raise SystemExit('the user has a data.py too')")
+    (tmp_path / "p").write_text('{"a": "1721"}')
+    line = [sys.executable, "-c", "from _pghc.launcher import main; main()", "evaluate", "--json"]
+    line += ["--predictions", "p", "--dev", INPUTS / "clean.json"]
+    env = os.environ | {"PYTHONPATH": str(site)}
+    done = subprocess.run(line, cwd=tmp_path, env=env, capture_output=True)
+    assert json.loads(done.stdout)["by_sentence"]["1"]["f1"] == 100
