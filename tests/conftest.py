@@ -1,6 +1,7 @@
 """A tiny random BERT and made-up questions, so that the tests need no data set."""
 
 import json
+import os
 import random
 import string
 import subprocess
@@ -25,6 +26,7 @@ LETTERS = string.ascii_lowercase + string.digits + "ø"
 VOCAB = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *string.punctuation, *LETTERS]
 VOCAB += ["##" + letter for letter in LETTERS] + WORDS
 torch.set_num_threads(1)  # the models are too small to share out
+os.environ["OMP_NUM_THREADS"] = "1"  # nor in the commands that the tests start
 
 
 def make_model(folder, kind=BertModel, vocab=VOCAB, **changes):
