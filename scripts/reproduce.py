@@ -17,7 +17,6 @@ order in which they are worth a GPU's time:
 """
 
 import json
-import random
 import sys
 from dataclasses import MISSING, asdict, dataclass
 from pathlib import Path
@@ -26,15 +25,15 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
+from holdout import hold_out, watch_mixin
+
 import evaluate
 import train
 from plumbing import command, squad
 from plumbing.flags import flag
 from plumbing.folders import METRICS
-from plumbing.questions import EXPECTED
-from plumbing.reading import digest, field, read_json, read_values
+from plumbing.reading import digest, read_json, read_values
 from plumbing.run import FREE
-from plumbing.writing import write_json
 
 GROUPS = ["main", "seeds", "choices", "splits", "full", "sweep", "holdout", "paraphrase"]
 SMALL = {"model": "google/bert_uncased_L-2_H-128_A-2", "lr": 5e-4, "warmup": 0.1, "epochs": 1}
@@ -104,21 +103,6 @@ def best_of_ours(results: dict[str, dict], small: bool) -> str | None:
     if all(name in results for name in names.values()):
         return max(OURS, key=lambda method: results[names[method]]["f1"])
     return None
-
-
-def hold_out(path: str | Path) -> dict[str, str]:
-    """Split the training file by article, a tenth to score on, as --train and --dev."""
-    document = read_values(path, EXPECTED)[0]
-    articles = field(document, "data", str(path), list)
-    random.Random(0).shuffle(articles)
-    cut = max(len(articles) // 10, 1)
-    stem, files = f"runs/holdout-{digest(path)[:8]}", {}
-    Path("runs").mkdir(exist_ok=True)
-    for name, part in ("train", articles[cut:]), ("dev", articles[:cut]):
-        files[name] = f"{stem}-{name}.json"
-        if not Path(files[name]).exists():
-            write_json(Path(files[name]), {"data": part})
-    return files
 
 
 def check_current(row: dict, settings: train.Settings, where: str) -> None:
