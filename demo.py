@@ -1,4 +1,4 @@
-"""The whole story on a CPU, with made-up paragraphs and a 2-layer BERT (an 18 MB download).
+"""The whole story in two minutes on a CPU, with made-up paragraphs and a 2-layer BERT (18 MB).
 
 Each paragraph has four sentences of three facts. Training asks only about the first sentence;
 the test asks about all four. Everything runs through train.py, as a real experiment does.
@@ -14,25 +14,37 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import train
-from plumbing import command
+from data import Question
+from plumbing import command, flags
 from plumbing.flags import flag
+from plumbing.names import method_name
+from plumbing.questions import read_questions
+from plumbing.reading import read_json
 
+MODEL = "google/bert_uncased_L-2_H-128_A-2"
 PEOPLE = "Alice Bruno Clara David Elena Felix Grace Henry".split()
 VERBS = ["has", "once had", "wants to buy", "is looking out for"]  # so that places vary
 COLORS = "red blue green black white yellow pink brown gray purple golden silver".split()
 THINGS = "car hat door boat cup chair coat lamp book ball bag table".split()
-METHODS = {
-    "plain": ("none", False),
-    "lm + PGHC": ("lm", True),
-    "poe": ("poe", False),
-    "move": ("move", False),
-}
+METHODS = [("none", False), ("lm", False), ("lm", True), ("move", False)]  # --debias, and PGHC
+EXPLANATION = """\
+A model that reads picks sentence 1 for 25% of these questions.
+
+lm, the learned mixin, hands "look in sentence 1" to a prior, so the model has less
+to gain by learning it. PG can undo that: it makes two noisy views of a question
+agree, and the cheapest way to agree is for both to stay in sentence 1.
+move puts the answer's sentence in a random place, so there is no shortcut to learn.
+"""
 
 
 @dataclass
 class Settings:
-    seed: int = flag(0, "decides the paragraphs and the training")
-    steps: int = flag(350, "training steps for each method")
+    seed: int = flag(0, "decides the paragraphs and the training", flags.SEED)
+    steps: int = flag(350, "training steps for each method", flags.COUNT)
+    out: str = flag("runs/demo", "where to keep the questions and the models, in a new folder")
+
+    def __post_init__(self) -> None:
+        flags.check(self)
 
 
 def make_up(rng: random.Random, id: int, sentence: int) -> dict:
@@ -54,48 +66,80 @@ def make_up(rng: random.Random, id: int, sentence: int) -> dict:
     return {"id": id, "context": context, "question": question, "answers": answers}
 
 
-def experiment(s: Settings) -> dict[str, dict]:
-    """Each method's metrics."""
-    rng, results = random.Random(s.seed), {}
+def experiment(s: Settings, folder: Path) -> dict[str, Path]:
+    """Write the questions into `folder`, and train a model for each method. Returns their runs."""
+    rng = random.Random(s.seed)
     rows = {
-        "train": [make_up(rng, i, sentence=0) for i in range(12 * max(s.steps, 1))],
+        "train": [make_up(rng, i, sentence=0) for i in range(12 * s.steps)],
         "dev": [make_up(rng, i, sentence=i % 4) for i in range(400)],
     }
-    example = rows["dev"][2]
-    print(f"The paragraphs are made up. One of them:\n\n  {example['context']}")
-    print(f"  {example['question']} {example['answers']['text'][0]}\n", flush=True)
-    with tempfile.TemporaryDirectory() as folder:
-        for name in rows:
-            Path(folder, name).write_text("\n".join(map(json.dumps, rows[name])), "utf-8")
-        for name, (debias, pghc) in METHODS.items():
-            settings = train.Settings(
-                debias=debias,
-                pg=pghc,
-                hc=pghc,
-                model="google/bert_uncased_L-2_H-128_A-2",
-                train=str(Path(folder, "train")),
-                dev=str(Path(folder, "dev")),
-                lr=5e-4,
-                warmup=0.1,
-                max_steps=s.steps,
-                seed=s.seed,
-                out=str(Path(folder, debias)),
-            )
-            results[name] = train.train(settings)
-    return results
+    for name in rows:
+        (folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows[name])), "utf-8")
+    runs = {}
+    for debias, pghc in METHODS:
+        run = folder / (debias + "-pg-hc" * pghc)
+        settings = train.Settings(
+            debias=debias,
+            pg=pghc,
+            hc=pghc,
+            model=MODEL,
+            train=str(folder / "train.jsonl"),
+            dev=str(folder / "dev.jsonl"),
+            lr=5e-4,
+            warmup=0.1,
+            max_steps=s.steps,
+            seed=s.seed,
+            out=str(run),
+        )
+        train.train(settings)
+        runs[method_name(debias, pghc, pghc)] = run
+    return runs
+
+
+def table(runs: dict[str, Path]) -> str:
+    """A column for each method, and a row for each sentence."""
+    results = [read_json(run / "metrics.json") for run in runs.values()]
+    lines = [f"{'answer in sentence':<20}" + "".join(f"{name:>11}" for name in runs)]
+    for k in "1", "2", "3", "4", "all":
+        cells = [(m if k == "all" else m["by_sentence"][k])["f1"] for m in results]
+        lines.append(f"{k:<20}" + "".join(f"{f1:>11.1f}" for f1 in cells))
+    shares = [m["by_sentence"]["1"]["predicted_share"] for m in results]
+    lines.append(f"{'picked sentence 1':<20}" + "".join(f"{share:>10.0f}%" for share in shares))
+    return "\n".join(lines)
+
+
+def telling_question(questions: list[Question], said: dict[str, dict[str, str]]) -> Question:
+    """One that the plain model gets wrong in the first sentence, and most remedies get right."""
+
+    def how_telling(q: Question) -> tuple[bool, int]:
+        right = [name for name in said if said[name][q.id] in q.answers]
+        first_sentence = q.context[: q.context.index(".")]
+        fooled = "none" not in right and said["none"][q.id] in first_sentence
+        return fooled, len(right)
+
+    return max(questions, key=how_telling)
 
 
 def main(s: Settings) -> None:
-    results = experiment(s)
-    print("\nF1 after training on first-sentence questions only\n")
-    print(f"{'answer in sentence':<20}" + "".join(f"{name:>11}" for name in results))
-    for k in "1", "2", "3", "4", "all":
-        cells = [(m if k == "all" else m["by_sentence"][k])["f1"] for m in results.values()]
-        print(f"{k:<20}" + "".join(f"{f1:>11.1f}" for f1 in cells))
-    shares = [m["by_sentence"]["1"]["predicted_share"] for m in results.values()]
-    print(f"{'picked sentence 1':<20}" + "".join(f"{share:>10.0f}%" for share in shares))
-    print("\nA model that reads picks sentence 1 for 25% of these questions.")
-    print("lm + PGHC is the paper's remedy, made for BERT-base; poe and move are ours.")
+    print("The paragraphs are made up. Training asks only about their first sentence.", flush=True)
+    # A new folder each time: nothing is replaced, and a change to the source always shows.
+    Path(s.out).mkdir(parents=True, exist_ok=True)
+    folder = Path(s.out, Path(tempfile.mkdtemp(prefix=f"seed{s.seed}-", dir=s.out)).name)
+    runs = experiment(s, folder)
+    print(f"\nF1 on questions about all four sentences\n\n{table(runs)}\n\n{EXPLANATION}")
+
+    said = {name: read_json(run / "predictions.json") for name, run in runs.items()}
+    q = telling_question(read_questions(folder / "dev.jsonl")[0], said)
+    print("One question, picked to show the difference:\n")
+    print("  " + q.context.replace(". ", ".\n  "))
+    print(f"\n  {q.text}")
+    for name in runs:
+        answer = said[name][q.id]
+        print(f"  {name:<11}{answer} ({'right' if answer in q.answers else 'wrong'})")
+
+    print("\nSee where the plain model looks, and prove that it leans on position:\n")
+    print("  " + command.to_paste("ask", runs["none"], q.text, q.context))
+    print("  " + command.to_paste("audit", "--dev", folder / "dev.jsonl", "--run", *runs.values()))
 
 
 if __name__ == "__main__":

@@ -2,21 +2,15 @@
 
 import json
 import os
-import shlex
-import subprocess
 from pathlib import Path
 
-from plumbing.command import printable
+from plumbing.command import printable, to_paste
 from plumbing.reading import read_values
 from plumbing.writing import atomic
 
 
 def remedy(path: str | Path) -> str:
-    words = [
-        *"python train.py --split full --debias move --no-pg --no-hc --train".split(),
-        str(path),
-    ]
-    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+    return to_paste("train", *"--split full --debias move --no-pg --no-hc --train".split(), path)
 
 
 def data_report(data: dict) -> list[str]:

@@ -1,10 +1,14 @@
 """Run a command as a program, and report a mistake in one line."""
 
 import io
+import os
 import re
+import shlex
 import signal
+import subprocess
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +21,13 @@ def printable(text: str) -> str:
     """Someone's text on one line, with what a terminal would obey written out: "\\x1b[2J"."""
     obeyed = "[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
     return re.sub(obeyed, lambda found: ascii(found[0])[1:-1], " ".join(text.split()))
+
+
+def to_paste(name: str, *arguments: object) -> str:
+    """A command to paste into a shell: "python ask.py ...", or once installed, "pghc ask ..."."""
+    installed = Path(__file__).parents[1].name == "_pghc"
+    words = [*(["pghc", name] if installed else ["python", f"{name}.py"]), *map(str, arguments)]
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 
 def run(command: Callable[[Any], object], settings: type, description: str | None) -> None:

@@ -24,11 +24,10 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from holdout import hold_out, watch_mixin
-
 import pghc
 import train
 from data import Passage, TrainingSet, Window
+from holdout import hold_out, watch_mixin
 
 MINILM = "sentence-transformers/all-MiniLM-L12-v2"
 RECIPES: dict[str, dict[str, Any]] = {

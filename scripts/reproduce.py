@@ -25,10 +25,9 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-from holdout import hold_out, watch_mixin
-
 import evaluate
 import train
+from holdout import hold_out
 from plumbing import command, squad
 from plumbing.flags import flag
 from plumbing.folders import METRICS

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -15,11 +16,14 @@ import torch
 from conftest import INPUTS, ROOT
 from transformers import AutoTokenizer, BertForQuestionAnswering
 
+import ask
+import audit
 import benchmark
 import demo
 import plot
 import report
 import reproduce
+from plumbing.flags import parse
 
 
 def test_recipes(qa_model):
@@ -56,13 +60,25 @@ def test_the_first_lesson_runs_without_the_second(run, monkeypatch):
     assert run()["steps"] == 3
 
 
-def test_demo(capsys):
+def test_demo(capsys, tmp_path):
     """Downloads the real 2-layer BERT, which has a vocab.txt and no tokenizer.json."""
-    demo.main(demo.Settings(steps=30))
+    demo.main(demo.Settings(steps=30, out=str(tmp_path / "my models")))
     out = capsys.readouterr().out
     (line,) = (line for line in out.splitlines() if line.startswith("picked sentence 1"))
     plain, *_, move = (float(share) for share in re.findall(r"(\d+)%", line))
     assert "made up" in out and plain > 90 and move < 70
+
+    # The commands that it ends with work as printed, on the models that it kept.
+    asking, auditing = (shlex.split(line) for line in out.splitlines()[-2:])
+    assert (asking[1], auditing[1]) == ("ask.py", "audit.py")
+    answer = re.search(r"^  none +(.*) \(wrong\)", out, re.MULTILINE)[1]
+    assert answer in asking[-1].split(".")[0]
+    ask.main(parse(ask.Settings, "", asking[2:]))
+    assert capsys.readouterr().out.splitlines()[0] == answer
+    found = audit.audit(parse(audit.Settings, "", [*auditing[2:], "--sample", "30"]))
+    assert [row["name"] for row in found["settings"]] == [
+        f"{method} on k1" for method in ("none", "lm", "lm + PGHC", "move")
+    ]
 
 
 @pytest.mark.parametrize("heat_map", [False, True])
