@@ -1,6 +1,6 @@
 """A second lesson: a model that has read the passage keeps its answer when a question is reworded.
 
-    python paraphrase.py train.json --pivots zh nl --out paraphrases.jsonl     make paraphrases
+    python paraphrase.py train.json --pivots de --out paraphrases.jsonl        make paraphrases
     python train.py --paraphrases paraphrases.jsonl --paraphrase-loss js       train with them
     python evaluate.py --run RUN --dev a.json --paraphrased b.json             measure
 
@@ -34,7 +34,7 @@ from plumbing.flags import flag
 from plumbing.notes import Notes
 from plumbing.pairs import read_paraphrases
 from plumbing.run import Run
-from plumbing.translation import back_translate
+from plumbing.translation import FLAN, OPUS, back_translate
 
 # ---- How far apart are two answers? ----
 
@@ -209,11 +209,10 @@ def table(m: dict) -> str:
 @dataclass
 class Settings:
     questions: str = flag(MISSING, "a file of English questions, in any form that train.py reads")
-    pivots: list[str] = flag(None, "a chain: zh nl is en > zh > nl > en", nargs="+", required=True)
+    pivots: list[str] = flag(None, "a chain: de fr is en > de > fr > en", nargs="+", required=True)
     out: str = flag(None, "JSON lines to write, or to continue", required=True)
     translator: str = flag(
-        "Helsinki-NLP/opus-mt-{source}-{target}",
-        "a model for each pair, or one T5-like model for all, such as google/flan-t5-base",
+        FLAN, f"one T5-like model for all pairs, or a model for each, such as {OPUS}"
     )
     batch_size: int = flag(32, "questions translated at once", flags.COUNT)
     device: str | None = flag(None, flags.DEVICE_HELP)

@@ -16,6 +16,8 @@ from plumbing.pairs import same
 from plumbing.questions import read_questions
 from plumbing.writing import lock
 
+FLAN = "google/flan-t5-base"
+OPUS = "Helsinki-NLP/opus-mt-{source}-{target}"
 # An OPUS model with several target languages or scripts must be told which, by a leading tag.
 TAGS = {"zh": ">>cmn_Hans<<", "vi": ">>vie<<"}
 # T5 is told in words. For other languages, give the name itself as the pivot.
@@ -24,6 +26,11 @@ LANGUAGES = {"en": "English", "de": "German", "fr": "French", "ro": "Romanian", 
 
 def load_translators(s: Any) -> list[Callable[[list[str]], list[str]]]:
     """One function for each leg of the journey."""
+    for pivot in s.pivots:
+        # Asked for a language that it does not know, it writes nonsense, and no error.
+        if s.translator == FLAN and pivot not in LANGUAGES and len(pivot) <= 3:
+            known = ", ".join(code for code in LANGUAGES if code != "en")
+            raise ValueError(f"{FLAN} takes {known}, not {pivot}: add --translator '{OPUS}'")
     try:
         from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
     except ImportError:
@@ -57,7 +64,9 @@ def load_translators(s: Any) -> list[Callable[[list[str]], list[str]]]:
         def translate(texts: list[str]) -> list[str]:
             inputs = tokenizer([prefix + t for t in texts], padding=True, return_tensors="pt")
             limit = 3 * inputs["input_ids"].shape[1] + 8
-            output = model.generate(**inputs.to(device), max_length=limit, do_sample=False)
+            # One question caught in a loop would keep its whole batch going to the limit.
+            options = {"max_length": limit, "do_sample": False, "no_repeat_ngram_size": 4}
+            output = model.generate(**inputs.to(device), **options)
             return tokenizer.batch_decode(output, skip_special_tokens=True)
 
         return translate

@@ -83,7 +83,7 @@ def rows(made_up):
     return [dict(id=q.id, question=q.text, paraphrase="the " + q.text) for q in questions]
 
 
-@pytest.mark.parametrize("debias", ["none", "rp", "bp", "lm", "poe", "move"])
+@pytest.mark.parametrize("debias", ["none", "rp", "bp", "lm", "poe", "move", "lineup"])
 @pytest.mark.parametrize("kind, steps", [("augment", 7), ("kl", 4), ("js", 4)])
 def test_training_combines_with_everything(run, rows, tmp_path, debias, kind, steps):
     rows[4]["paraphrase"], rows[8]["question"] = rows[4]["question"].upper(), "Why?"
@@ -159,6 +159,12 @@ def test_translation_continues_after_a_kill(tmp_path, monkeypatch, capsys):
     with pytest.raises(ValueError, match="another --out"):
         paraphrase.back_translate(s)
     assert out.read_bytes() == b"someone's notes"
+
+
+def test_the_default_translator_refuses_a_language_that_it_cannot_write(tmp_path):
+    with pytest.raises(ValueError, match="not zh: add --translator 'Helsinki"):
+        paraphrase.back_translate(paraphrase.Settings(CLEAN, ["zh", "nl"], str(tmp_path / "out")))
+    assert not (tmp_path / "out").exists()
 
 
 def test_two_translations_cannot_share_a_file(tmp_path, monkeypatch):
