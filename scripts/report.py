@@ -3,6 +3,7 @@
     python scripts/report.py
 
 A table goes between `<!-- table: name -->` and `<!-- end -->`. The text around it is left alone.
+Only what has been measured gets a row.
 """
 
 import json
@@ -17,120 +18,116 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 import plot
-from reproduce import OURS, PAPER, SPLITS, experiments, read_results, run_name
+from plumbing.names import method_name
+from reproduce import HELD_OUT, OURS, SPLITS, UNBIASED, experiments, read_results, run_name
 
 DOCS = ROOT / "docs"
-NOT_RUN = "not run"
+MODELS = {"base": "BERT-base", "short": "MiniLM", "small": "2-layer BERT"}
+HEADLINE = ["none", "lm", "lm+pg+hc", "move", "lineup"]
 
-# Published EM / F1 of BERT-base on all of dev, from the PLM-PGHC paper.
+# Published EM / F1 of BERT-base on all of dev, from the PLM-PGHC paper: trained on k1, and on all.
 PUBLISHED = {
-    "k1,none": "31.21 / 37.51",
-    "k1,rp": "41.73 / 49.65",
-    "k1,rp+pg": "45.29 / 53.65",
-    "k1,rp+hc": "42.81 / 50.87",
-    "k1,rp+pg+hc": "46.31 / 54.90",
-    "k1,bp": "34.45 / 40.88",
-    "k1,bp+pg": "38.59 / 45.48",
-    "k1,bp+hc": "34.93 / 41.34",
-    "k1,bp+pg+hc": "39.51 / 46.82",
-    "k1,lm": "72.36 / 80.97",
-    "k1,lm+pg": "73.03 / 81.71",
-    "k1,lm+hc": "72.84 / 81.32",
-    "k1,lm+pg+hc": "73.37 / 81.78",
-    "full,none": "81.07 / 88.46",
-    "full,none+pg+hc": "81.36 / 88.63",
-    "full,rp": "78.24 / 86.42",
-    "full,rp+pg+hc": "78.23 / 86.68",
-    "full,bp": "81.23 / 88.55",
-    "full,bp+pg+hc": "81.50 / 88.61",
-    "full,lm": "80.92 / 88.37",
-    "full,lm+pg+hc": "81.39 / 88.71",
+    "none": ("31.21 / 37.51", "81.07 / 88.46"),
+    "none+pg+hc": ("-", "81.36 / 88.63"),
+    "rp": ("41.73 / 49.65", "78.24 / 86.42"),
+    "rp+pg": ("45.29 / 53.65", "-"),
+    "rp+hc": ("42.81 / 50.87", "-"),
+    "rp+pg+hc": ("46.31 / 54.90", "78.23 / 86.68"),
+    "bp": ("34.45 / 40.88", "81.23 / 88.55"),
+    "bp+pg": ("38.59 / 45.48", "-"),
+    "bp+hc": ("34.93 / 41.34", "-"),
+    "bp+pg+hc": ("39.51 / 46.82", "81.50 / 88.61"),
+    "lm": ("72.36 / 80.97", "80.92 / 88.37"),
+    "lm+pg": ("73.03 / 81.71", "-"),
+    "lm+hc": ("72.84 / 81.32", "-"),
+    "lm+pg+hc": ("73.37 / 81.78", "81.39 / 88.71"),
 }
-# Published F1 on k2 to k5, from the Counterfactual QA report (ldkong1205/cf-eqa).
-PUBLISHED_SPLITS = {"none": [43.14, 52.89, 58.01, 66.69], "lm": [80.13, 77.91, 73.65, 71.56]}
+
+Runs = list[dict]  # the seeds of one setting
+Columns = dict[str, Callable[[Runs], str]]
 
 
 def markdown(header: list[str], rows: list[list[str]]) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
 
 
-def label(method: str) -> str:
-    text = method.replace("+pg+hc", " + PGHC").replace("+pg", " + PG").replace("+hc", " + HC")
-    return text + " (ours)" * (method in OURS)
+def label(method: str, other: dict[str, Any] | None = None) -> str:
+    """The name that a run prints, and then what sets it apart, in the words of its flags."""
+    debias, *parts = method.split("+")
+    words = [method_name(debias, "pg" in parts, "hc" in parts)]
+    if other and UNBIASED.items() <= other.items():
+        return f"{words[0]} on unbiased data"
+    for key, value in (other or {}).items():
+        if key == "split":
+            words.append(f"on {value}")
+        elif key != "seed":
+            words.append(f"`--{key.replace('_', '-')}{'' if value is True else f' {value:g}'}`")
+    return " ".join(words)
 
 
 class Results:
     def __init__(self, path: Path):
         self.rows = read_results(path)
 
-    def seeds(self, small: bool, method: str, other: dict, holdout: bool = False) -> list[dict]:
-        stem = run_name(small, method, other, holdout).rpartition("/")[0]
+    def seeds(self, recipe: str, method: str, other: dict, holdout: bool = False) -> Runs:
+        stem = run_name(recipe, method, other, holdout).rpartition("/")[0]
         return [row for name, row in self.rows.items() if name.rpartition("/")[0] == stem]
 
 
-def mean(runs: list[dict], *keys: str, digits: int = 2) -> str:
+def mean(runs: Runs, *keys: str, digits: int = 1) -> str:
     """The mean over seeds of run[keys[0]][keys[1]]..."""
     values: list[Any] = runs
     for key in keys:
-        values = [value[key] for value in values]
-    return f"{statistics.mean(values):.{digits}f}" if values else NOT_RUN
+        values = [value[key] for value in values if key in value]
+    return f"{statistics.mean(values):.{digits}f}" if values else "-"
 
 
-def scores(runs: list[dict], *keys: str) -> str:
-    return f"{mean(runs, *keys, 'exact_match')} / {mean(runs, *keys, 'f1')}" if runs else NOT_RUN
+def scores(runs: Runs, *keys: str) -> str:
+    return " / ".join(mean(runs, *keys, key, digits=2) for key in ("exact_match", "f1"))
 
 
-def spread(runs: list[dict]) -> str:
-    """EM / F1, with F1's standard deviation where there is one, and the number of seeds."""
-    sd = f" ± {statistics.stdev(run['f1'] for run in runs):.2f}" if len(runs) > 1 else ""
-    return f"{scores(runs)}{sd} ({len(runs)})" if runs else NOT_RUN
+def spread(runs: Runs) -> str:
+    """EM / F1; with several seeds, also F1's standard deviation and their number."""
+    if len(runs) < 2:
+        return scores(runs) if runs else "-"
+    return f"{scores(runs)} ± {statistics.stdev(run['f1'] for run in runs):.2f} ({len(runs)})"
 
 
-def compared(r: Results, wanted: list[tuple[str, dict]]) -> str:
+BY_SENTENCE: Columns = {
+    "EM / F1": spread,
+    "F1, sentence 1": lambda runs: mean(runs, "by_sentence", "1", "f1"),
+    "F1, later": lambda runs: mean(runs, "after_first", "f1"),
+    "Predictions in 1": lambda runs: (
+        mean(runs, "by_sentence", "1", "predicted_share", digits=0) + "%"
+    ),
+}
+
+
+def headline(r: Results) -> str:
+    """A column for each model that has been scored on dev."""
+    recipes = [recipe for recipe in MODELS if any(r.seeds(recipe, m, {}) for m in HEADLINE)]
     rows = []
-    for method, other in wanted:
-        key = run_name(False, method, other).split("/")[1]
-        name = ", ".join([label(method), *key.split(",")[2:]])
-        measured = [spread(r.seeds(small, method, other)) for small in (False, True)]
-        rows.append([name, PUBLISHED.get(key, "-"), *measured])
-    return markdown(["Method", "BERT-base, published", "BERT-base, here", "2-layer, here"], rows)
+    for method in HEADLINE:
+        cells = [spread(r.seeds(recipe, method, {})) for recipe in recipes]
+        rows.append([label(method), *cells, PUBLISHED.get(method, "-")[0]])
+    header = [f"{MODELS[recipe]}, measured here" for recipe in recipes]
+    return markdown(["Method", *header, "BERT-base, published"], rows)
 
 
-def by_sentence(r: Results) -> str:
-    rows = []
-    for small in False, True:
-        for method in PAPER + OURS:
-            if runs := r.seeds(small, method, {}):
-                first, model = ("by_sentence", "1"), "2-layer" if small else "BERT-base"
-                share = mean(runs, *first, "predicted_share", digits=0) + "%"
-                cells = [scores(runs, *first), scores(runs, "after_first"), share]
-                rows.append([model, label(method), *cells])
-    return markdown(["Model", "Method", "Sentence 1", "After it", "Predictions in 1"], rows)
-
-
-def splits(r: Results) -> str:
-    rows = [[m, "BERT-base, published", *map(str, f1)] for m, f1 in PUBLISHED_SPLITS.items()]
-    for small, model in (False, "BERT-base, here"), (True, "2-layer, here"):
-        for method in ["none", "lm", "lm+pg+hc", *OURS]:
-            cells = [mean(r.seeds(small, method, {"split": k}), "f1") for k in SPLITS]
-            if method not in OURS or set(cells) != {NOT_RUN}:
-                rows.append([label(method), model, *cells])
-    return markdown(["Method", "Model", *SPLITS], rows)
-
-
-def holdout(r: Results) -> str:
-    rows = [[label(m), *(spread(r.seeds(s, m, {}, True)) for s in (False, True))] for m in OURS]
-    return markdown(["Variant", "BERT-base", "2-layer"], rows)
-
-
-def paraphrase(r: Results, columns: dict[str, Callable[[list[dict]], str]]) -> str:
-    rows = []
-    for small, model in (True, "2-layer"), (False, "BERT-base"):
-        group = experiments("paraphrase", "")
-        found = {o.get("paraphrase_loss", "plain"): r.seeds(small, m, o) for m, o in group}
-        for name, runs in found.items() if any(found.values()) else [("all four", [])]:
-            rows.append([model, name, *(cell(runs) for cell in columns.values())])
-    return markdown(["Model", "Training", *columns], rows)
+def measured(r: Results, groups: list[str], columns: Columns) -> str:
+    """A row for each setting of these groups that has been run."""
+    rows = {}
+    for recipe, model in MODELS.items():
+        for group in groups:
+            for method, other in (run for best in OURS for run in experiments(group, best)):
+                name = (
+                    label(method, other)
+                    if group != "paraphrase"
+                    else other.get("paraphrase_loss", "none")
+                )
+                if runs := r.seeds(recipe, method, other, group in HELD_OUT):
+                    rows[model, name] = [model, name, *(cell(runs) for cell in columns.values())]
+    return markdown(["Model", "Method", *columns], list(rows.values()))
 
 
 def speed(row: dict) -> str:
@@ -168,28 +165,33 @@ def speed(row: dict) -> str:
 
 def tables(r: Results) -> dict[str, str]:
     p = "paraphrase"
-    accuracy: dict[str, Callable[[list[dict]], str]] = {
+    accuracy: Columns = {
         "Dev": spread,
         "Original": lambda runs: scores(runs, p, "original"),
         "Paraphrased": lambda runs: scores(runs, p, "paraphrased"),
         "Distractor": lambda runs: scores(runs, "distractor"),
     }
-    stability: dict[str, Callable[[list[dict]], str]] = {
-        "Changed, %": lambda runs: mean(runs, p, "changed", digits=1),
+    stability: Columns = {
+        "Changed, %": lambda runs: mean(runs, p, "changed"),
         "KL": lambda runs: mean(runs, p, "kl", digits=3),
         "JS": lambda runs: mean(runs, p, "js", digits=3),
-        "Wasserstein": lambda runs: mean(runs, p, "wasserstein"),
+        "Wasserstein": lambda runs: mean(runs, p, "wasserstein", digits=2),
         "Confidence, original": lambda runs: mean(runs, p, "original", "confidence", digits=3),
         "paraphrased": lambda runs: mean(runs, p, "paraphrased", "confidence", digits=3),
     }
+    inside: Columns = {
+        "Gate": lambda runs: mean(runs, "mixin", "gate"),
+        "Own mass": lambda runs: mean(runs, "mixin", "own_mass", digits=2),
+    }
+    published = [[label(method), *cells] for method, cells in PUBLISHED.items()]
     return {
-        **{g: compared(r, experiments(g, "")) for g in ("main", "choices", "full", "sweep")},
-        "headline": compared(r, [(m, {}) for m in ("none", "lm", "lm+pg+hc", "poe", "move")]),
-        "by_sentence": by_sentence(r),
-        "splits": splits(r),
-        "holdout": holdout(r),
-        "paraphrase": paraphrase(r, accuracy),
-        "stability": paraphrase(r, stability),
+        "headline": headline(r),
+        "published": markdown(["Method", "Trained on k1", "On all of SQuAD"], published),
+        "dev": measured(r, ["main", "choices", "splits", "full", "sweep"], BY_SENTENCE),
+        "holdout": measured(r, ["holdout"], BY_SENTENCE),
+        "parts": measured(r, ["parts"], BY_SENTENCE | inside),
+        "paraphrase": measured(r, [p], accuracy),
+        "stability": measured(r, [p], stability),
         "speed": "\n".join(map(speed, json.loads((DOCS / "speed.json").read_bytes()))),
     }
 
@@ -205,22 +207,23 @@ def pages(r: Results) -> dict[Path, str]:
 
 
 def pictures(r: Results) -> None:
-    """Each shows one model, named in its title: BERT-base once it has the runs."""
-    methods: dict[str, tuple[str, dict]] = {label(m): (m, {}) for m in PAPER + OURS}
+    """Each shows one model, named in its title: the largest that has the runs."""
+    methods: dict[str, tuple[str, dict]] = {label(m): (m, {}) for m in HEADLINE}
     trained_on = {f"trained on {k}": ("none", {"split": k}) for k in ["k1", *SPLITS]}
     for file, title, wanted in [
         ("f1-by-sentence.png", "trained only on answers in sentence 1", methods),
-        ("heat-map.png", "no de-biasing", trained_on),
+        ("heat-map.png", "with no remedy", trained_on),
     ]:
-        for small, model in (False, "BERT-base"), (True, "2-layer BERT"):
-            found = {name: r.seeds(small, *run) for name, run in wanted.items()}
+        for recipe, model in MODELS.items():
+            found = {name: r.seeds(recipe, *run) for name, run in wanted.items()}
             rows = {
                 name: plot.mean_and_spread([plot.f1_by_sentence(run) for run in runs])
                 for name, runs in found.items()
                 if runs
             }
             if len(rows) > 1:
-                plot.draw(rows, DOCS / file, f"{model}, {title}", heat_map=wanted is trained_on)
+                title = f"{model}, {title},\nscored on SQuAD's dev set"
+                plot.draw(rows, DOCS / file, title, heat_map=wanted is trained_on)
                 break
 
 

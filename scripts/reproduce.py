@@ -2,22 +2,25 @@
 
     python scripts/reproduce.py main              BERT-base, the paper's recipe: wants a GPU
     python scripts/reproduce.py main --small      the 2-layer BERT: fine on a CPU
+    python scripts/reproduce.py parts --short     a 12-layer model, briefly: bearable on a CPU
 
 Runs already in the results are skipped, and an interrupted one continues. The groups, in the
 order in which they are worth a GPU's time:
 
-    main        the paper's seven rows on k1; then poe, move, and move + PGHC
+    main        the paper's seven rows on k1; then our variants, and unbiased data of k1's size
     seeds       three seeds of lm, lm + PGHC, and our best (so it runs `holdout` first)
     choices     --pg-average, --kl-after-prior, --context-first, and PG or HC alone
     splits      k2 to k5: none, lm, lm + PGHC, and our best
     full        the paper's seven rows, trained on all of SQuAD
     sweep       PG's p and alpha, one at a time
     holdout     our variants, scored on training articles that they did not see
-    paraphrase  plain, augment, kl and js on 10% of SQuAD; needs --corpus
+    parts       lm + PGHC taken apart, scored on those articles too
+    paraphrase  plain, augment, kl and js on 5% of SQuAD, which it translates; needs --corpus
 """
 
 import json
 import sys
+from contextlib import nullcontext
 from dataclasses import MISSING, asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -25,24 +28,34 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
+import data
 import evaluate
+import paraphrase
 import train
-from holdout import hold_out
+from holdout import hold_out, watch_mixin
 from plumbing import command, squad
 from plumbing.flags import flag
 from plumbing.folders import METRICS
+from plumbing.questions import read_questions
 from plumbing.reading import digest, read_json, read_values
 from plumbing.run import FREE
+from plumbing.writing import write_json
 
-GROUPS = ["main", "seeds", "choices", "splits", "full", "sweep", "holdout", "paraphrase"]
-SMALL = {"model": "google/bert_uncased_L-2_H-128_A-2", "lr": 5e-4, "warmup": 0.1, "epochs": 1}
+GROUPS = ["main", "seeds", "choices", "splits", "full", "sweep", "holdout", "parts", "paraphrase"]
+HELD_OUT = ["holdout", "parts"]  # these choose between methods, so they never see dev
+MINILM = "sentence-transformers/all-MiniLM-L12-v2"
+RECIPES: dict[str, dict[str, Any]] = {
+    "base": {},
+    "short": {"model": MINILM, "lr": 1.5e-4, "warmup": 0.1, "max_steps": 200},
+    "small": {"model": "google/bert_uncased_L-2_H-128_A-2", "lr": 5e-4, "warmup": 0.1, "epochs": 1},
+}
+UNBIASED = {"split": "full", "train_fraction": 0.324}  # as many questions as k1 has
 PAPER = ["none", "rp", "rp+pg+hc", "bp", "bp+pg+hc", "lm", "lm+pg+hc"]
-OURS = ["poe", "move", "move+pg+hc"]
+OURS = ["poe", "move", "move+pg+hc", "lineup"]
 READINGS = ["pg_average", "kl_after_prior", "context_first"]
 SPLITS = ["k2", "k3", "k4", "k5"]
 # What --corpus holds; docs/paraphrase.md says where each comes from.
 CORPUS = {
-    "paraphrases": "train-paraphrases-fi.jsonl.gz",
     "original": "dev-original.json.gz",
     "paraphrased": "dev-paraphrased.json.gz",
     "distractor": "dev-addonesent.json.gz",
@@ -53,6 +66,7 @@ CORPUS = {
 class Settings:
     groups: list[str] = flag(MISSING, "what to run", nargs="+", choices=GROUPS)
     small: bool = flag(False, "the 2-layer BERT: 1 epoch at 5e-4 with 10%% warm-up")
+    short: bool = flag(False, "MiniLM, with 12 layers: 200 steps at 1.5e-4 with 10%% warm-up")
     only: list[str] | None = flag(None, "just these methods, such as lm lm+pg+hc", nargs="+")
     train: str | None = flag(None, "SQuAD's training file (default: download it)")
     dev: str | None = flag(None, "SQuAD's dev file (default: download it)")
@@ -60,33 +74,41 @@ class Settings:
     save_every: int = flag(1000, "steps between checkpoints")
     results: str = flag(str(ROOT / "docs/results.jsonl"), "name a new file to redo recorded runs")
 
+    def recipe(self) -> str:
+        if self.small and self.short:
+            raise ValueError("give --small or --short, not both")
+        return "small" if self.small else "short" if self.short else "base"
+
 
 def experiments(group: str, best: str) -> list[tuple[str, dict[str, Any]]]:
     """(method, other settings) for each run of a group. A method reads "lm+pg+hc"."""
     alone = [f"{debias}+{part}" for debias in ("lm", "rp", "bp") for part in ("pg", "hc")]
     sweep: list[dict[str, Any]] = [{"pos_dropout": p} for p in (0.1, 0.3, 0.4, 0.5, 0.6)]
     sweep += [{"alpha": alpha} for alpha in (1.0, 3.0, 4.0, 5.0, 6.0)]
-    tenth = {"split": "full", "train_fraction": 0.1, "epochs": 2}
+    little = {"split": "full", "train_fraction": 0.05, "epochs": 2}
+    changes: list[dict[str, Any]] = [{"alpha": 0.0}, {"kl_after_prior": True}, {"pg_average": True}]
     groups: dict[str, list[tuple[str, dict[str, Any]]]] = {
-        "main": [(method, {}) for method in PAPER + OURS],
+        "main": [(method, {}) for method in PAPER + OURS] + [("none", UNBIASED)],
         "seeds": [(m, {"seed": seed}) for m in (best, "lm", "lm+pg+hc") for seed in range(3)],
         "choices": [("lm+pg+hc", {choice: True}) for choice in READINGS]
         + [(method, {}) for method in alone],
         "splits": [(m, {"split": k}) for m in ("none", "lm", "lm+pg+hc", best) for k in SPLITS],
         "full": [(method, {"split": "full"}) for method in [*PAPER, "none+pg+hc"]],
         "sweep": [("lm+pg+hc", change) for change in sweep],
-        "holdout": [(method, {}) for method in OURS],
-        "paraphrase": [("none", tenth)]
-        + [("none", tenth | {"paraphrase_loss": loss}) for loss in ("augment", "kl", "js")],
+        "holdout": [(method, {}) for method in OURS] + [(m, UNBIASED) for m in ("none", "lineup")],
+        "parts": [(method, {}) for method in ("lm", "lm+hc", "lm+pg", "lm+pg+hc")]
+        + [("lm+pg+hc", change) for change in changes],
+        "paraphrase": [("none", little)]
+        + [("none", little | {"paraphrase_loss": loss}) for loss in ("augment", "kl", "js")],
     }
     return groups[group]
 
 
-def run_name(small: bool, method: str, other: dict[str, Any], holdout: bool = False) -> str:
+def run_name(recipe: str, method: str, other: dict[str, Any], holdout: bool = False) -> str:
     """Such as "small/k1,lm+pg+hc,alpha=3.0/seed0": the key of a line in the results."""
     changes = [f"{k}={v}" for k, v in other.items() if k not in ("split", "seed")]
     parts = [other.get("split", "k1"), method, *changes, *["holdout"] * holdout]
-    return f"{'small' if small else 'base'}/{','.join(parts)}/seed{other.get('seed', 0)}"
+    return f"{recipe}/{','.join(parts)}/seed{other.get('seed', 0)}"
 
 
 def read_results(path: str | Path) -> dict[str, dict]:
@@ -96,19 +118,40 @@ def read_results(path: str | Path) -> dict[str, dict]:
     return {row["name"]: row for row in rows}
 
 
-def best_of_ours(results: dict[str, dict], small: bool) -> str | None:
+def best_of_ours(results: dict[str, dict], recipe: str) -> str | None:
     """The winner on held-out training articles. Dev has no say."""
-    names = {method: run_name(small, method, {}, holdout=True) for method in OURS}
+    names = {method: run_name(recipe, method, {}, holdout=True) for method in OURS}
     if all(name in results for name in names.values()):
         return max(OURS, key=lambda method: results[names[method]]["f1"])
     return None
 
 
+def translate(s: train.Settings) -> None:
+    """Write s.paraphrases for the questions that this run trains on, or finish writing it."""
+    questions = read_questions(s.train or squad.download("train"))[0]
+    chosen = data.select(questions, s.split, s.train_fraction, s.seed)
+    out = Path(str(s.paraphrases))
+    out.parent.mkdir(parents=True, exist_ok=True)
+    source = out.with_name("questions.json")
+    rows = [
+        {
+            "id": q.id,
+            "question": q.text,
+            "context": q.context,
+            "answers": [{"text": q.answers[0], "answer_start": q.spans[0][0]}],
+        }
+        for q in chosen
+    ]
+    write_json(source, {"data": rows})
+    paraphrase.back_translate(paraphrase.Settings(str(source), ["de"], str(out)))
+
+
 def check_current(row: dict, settings: train.Settings, where: str) -> None:
     """A record stands for a run only if it was made with the same settings, from the same files."""
-    files = ("train", "dev", "paraphrases")
     for key, value in asdict(settings).items():
-        if key in files:
+        if key == "paraphrases":  # they are made from the training file
+            continue
+        if key in ("train", "dev"):
             same = value is None or row["sha256"].get(key) == digest(value)
         else:  # a record is older than any setting that it lacks, so it had the default
             same = key in FREE or row["config"].get(key, getattr(train.Settings, key)) == value
@@ -118,32 +161,36 @@ def check_current(row: dict, settings: train.Settings, where: str) -> None:
 
 
 def run_group(s: Settings, group: str) -> None:
-    best = best_of_ours(read_results(s.results), s.small)
+    recipe = s.recipe()
+    best = best_of_ours(read_results(s.results), recipe)
     if best is None and group in ("seeds", "splits") and not s.only:
         run_group(s, "holdout")
-        best = best_of_ours(read_results(s.results), s.small)
+        best = best_of_ours(read_results(s.results), recipe)
     corpus = {key: str(Path(s.corpus, name)) for key, name in CORPUS.items()}
     if group == "paraphrase" and (absent := [f for f in corpus.values() if not Path(f).exists()]):
         raise ValueError(f"{absent[0]} is missing: docs/paraphrase.md says where to get it")
     for method, other in experiments(group, best or "not chosen yet"):
-        name = run_name(s.small, method, other, holdout=group == "holdout")
+        name = run_name(recipe, method, other, holdout=group in HELD_OUT)
         if s.only and method not in s.only:
             continue
         debias, *parts = method.split("+")
         out = Path("runs", Path(s.results).stem, name)
         given: dict[str, Any] = {"debias": debias, "pg": "pg" in parts, "hc": "hc" in parts}
-        given |= {"train": s.train, "dev": s.dev, "out": str(out)} | (SMALL if s.small else {})
-        if group == "holdout":
-            given |= hold_out(s.train or squad.download("train"))
+        given |= {"train": s.train, "dev": s.dev, "out": str(out)} | RECIPES[recipe]
+        if group in HELD_OUT:
+            given |= hold_out(s.train or squad.download("train"), every=4 if s.short else 1)
         if "paraphrase_loss" in other:
-            given["paraphrases"] = corpus["paraphrases"]
+            given["paraphrases"] = str(Path("runs", Path(s.results).stem, "paraphrases.jsonl"))
         settings = train.Settings(**given | other, save_every=s.save_every)
         if recorded := read_results(s.results).get(name):
             check_current(recorded, settings, f"{name} in {s.results}")
             continue
-        if not (out / METRICS).exists():
-            train.train(settings)
-        row = {"name": name} | read_json(out / METRICS)
+        if settings.paraphrases:
+            translate(settings)
+        with watch_mixin() if group == "parts" else nullcontext({}) as mixin:
+            if not (out / METRICS).exists():
+                train.train(settings)
+        row = {"name": name} | read_json(out / METRICS) | ({"mixin": mixin} if mixin else {})
         check_current(row, settings, str(out))
         if group == "paraphrase":
             pair = evaluate.Settings(str(out), None, corpus["original"], corpus["paraphrased"])

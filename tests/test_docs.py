@@ -1,4 +1,4 @@
-"""What the docs promise: recipes, the demo, pictures, scripts, tables, and the wheel."""
+"""What the docs promise: the demo, pictures, scripts, tables, and the wheel."""
 
 import json
 import os
@@ -14,30 +14,19 @@ from unittest.mock import Mock
 import pytest
 import torch
 from conftest import INPUTS, ROOT
-from transformers import AutoTokenizer, BertForQuestionAnswering
 
 import ask
 import audit
 import benchmark
 import demo
+import holdout
+import pghc
 import plot
 import report
 import reproduce
+import train
+from plumbing import translation
 from plumbing.flags import parse
-
-
-def test_recipes(qa_model):
-    text = (ROOT / "docs/recipes.md").read_text("utf-8")
-    setup, *recipes = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    rates = dict(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
-    for recipe, learner in zip(recipes, ["model", "hc", "trust"], strict=True):
-        model = BertForQuestionAnswering.from_pretrained(qa_model, **rates).train()
-        names = {"model": model, "tokenizer": AutoTokenizer.from_pretrained(qa_model)}
-        exec(setup + recipe, names)
-        names["loss"].backward()
-        assert torch.isfinite(names["loss"])
-        assert next(names[learner].parameters()).grad.abs().sum() > 0
-        assert learner != "model" or names["kl"] > 0  # from the position views alone
 
 
 @pytest.mark.parametrize(
@@ -120,7 +109,7 @@ def test_reproduce_chooses_on_held_out_articles_and_skips_what_is_done(
     model, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(reproduce.SMALL, "model", model)
+    monkeypatch.setitem(reproduce.RECIPES["small"], "model", model)
     clean = (INPUTS / "clean.json").read_text("utf-8")
     articles = [json.loads(clean.replace('"id": "', f'"id": "{n}'))["data"][0] for n in range(10)]
     (tmp_path / "train").write_text(json.dumps({"data": articles}))
@@ -128,26 +117,58 @@ def test_reproduce_chooses_on_held_out_articles_and_skips_what_is_done(
     for _ in range(2):
         reproduce.main(reproduce.Settings(["seeds"], small=True, **files))
     r = report.Results(tmp_path / "mine.jsonl")
-    assert len(r.rows) == len((tmp_path / "mine.jsonl").read_text().splitlines()) == 12
+    assert len(r.rows) == len((tmp_path / "mine.jsonl").read_text().splitlines()) == 15
     held = [row for name, row in r.rows.items() if "holdout" in name]
-    assert [(row["train_questions"], row["count"]) for row in held] == [(9, 3)] * 3
-    assert len(r.seeds(True, reproduce.best_of_ours(r.rows, True), {})) == 3
-    assert re.search(
-        r"\| lm \| 72.36 / 80.97 \| not run \| .* ± .* \(3\)", report.tables(r)["main"]
-    )
+    assert [(row["train_questions"], row["count"]) for row in held] == [(9, 3)] * 6
+    assert len(r.seeds("small", reproduce.best_of_ours(r.rows, "small"), {})) == 3
+    assert re.search(r"\| lm \| .* ± .* \(3\) \| 72.36 / 80.97", report.tables(r)["headline"])
+
+
+def test_reproduce_translates_just_the_questions_that_it_trains_on(
+    model, made_up, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(reproduce.RECIPES["small"], "model", model)
+    translators = [lambda texts: [f"{text} Who?" for text in texts]]
+    monkeypatch.setattr(translation, "load_translators", lambda _: translators)
+    for name in reproduce.CORPUS.values():
+        shutil.copy(INPUTS / "clean.json", name)
+    files = dict(train=made_up, dev=made_up, corpus=".", results="mine.jsonl")
+    reproduce.main(reproduce.Settings(["paraphrase"], small=True, **files))
+    _, *rows = reproduce.read_results("mine.jsonl").values()
+    assert len((tmp_path / "runs/mine/paraphrases.jsonl").read_text().splitlines()) == 3
+    assert [(row["train_questions"], row["notes"]["paraphrases"]) for row in rows] == [(3, {})] * 3
+
+
+@pytest.mark.parametrize("pg", [False, True])
+def test_the_mixin_is_watched_as_it_trains(run, monkeypatch, pg):
+    seen, mixin = [], pghc.learned_mixin
+
+    def spy(log_p, prior, trust, mask):
+        strength = (mixin(log_p, prior, trust, mask) - log_p).detach()[:, 0]
+        inside = prior[:, 0].argmax(dim=1, keepdim=True)
+        gate = strength.gather(1, inside)[:, 0] - strength[:, 0]  # [CLS] has no prior
+        seen.append([gate.mean().item(), (log_p.exp() * prior).sum(dim=-1).mean().item()])
+        return mixin(log_p, prior, trust, mask)
+
+    monkeypatch.setattr(pghc, "learned_mixin", spy)
+    monkeypatch.setitem(train.REMEDIES, "lm", train.Remedy("", mix=spy))
+    with holdout.watch_mixin(steps=1) as means:
+        run(pg=pg)
+    assert [means["gate"], means["own_mass"]] == pytest.approx(seen[-1], abs=1e-3)
 
 
 def test_reproduce_refuses_a_stale_record_and_an_unknown_method(model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(reproduce.SMALL, "model", model)
+    monkeypatch.setitem(reproduce.RECIPES["small"], "model", model)
     clean = str(INPUTS / "clean.json")
-    s = reproduce.Settings(["main"], True, ["lm"], clean, clean, results="mine.jsonl")
+    s = reproduce.Settings(["main"], True, False, ["lm"], clean, clean, results="mine.jsonl")
     reproduce.main(s)
     with pytest.raises(ValueError, match="--only ml is not among"):
         reproduce.main(replace(s, only=["ml"]))
     with pytest.raises(ValueError, match="another dev"):
         reproduce.main(replace(s, dev=str(INPUTS / "flat.jsonl")))
-    monkeypatch.setitem(reproduce.SMALL, "lr", 0.1)
+    monkeypatch.setitem(reproduce.RECIPES["small"], "lr", 0.1)
     for _ in "the record", "and without it, the run's folder":
         with pytest.raises(ValueError, match="another lr"):
             reproduce.main(s)

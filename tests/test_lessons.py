@@ -1,0 +1,185 @@
+"""The tutorial and the recipes: their code runs, and gives what the pages say."""
+
+import doctest
+import random
+import re
+import sys
+import types
+from collections import Counter
+
+import pytest
+import torch
+from conftest import INPUTS, ROOT, trainer
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import RobertaConfig, RobertaModel, RobertaTokenizer
+
+import data
+import pghc
+from plumbing.notes import Notes
+from plumbing.questions import read_questions
+from plumbing.reading import read_values
+
+TUTORIAL = (ROOT / "docs/tutorial.md").read_text("utf-8")
+RECIPES = (ROOT / "docs/recipes.md").read_text("utf-8")
+DECIMAL = r"-?\d+\.\d+"
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
+
+
+class LastDigit(doctest.OutputChecker):
+    """Another processor may round a number the other way."""
+
+    def check_output(self, want, got, flags):
+        pairs = zip(re.findall(DECIMAL, want), re.findall(DECIMAL, got), strict=True)
+        return re.sub(DECIMAL, "#", want) == re.sub(DECIMAL, "#", got) and all(
+            abs(float(a) - float(b)) < 1.5 * 10 ** -len(a.split(".")[1]) for a, b in pairs
+        )
+
+
+def test_the_tutorial_prints_what_it_shows():
+    page = TUTORIAL
+    if not torch.backends.mkl.is_available():  # then dropout draws other masks
+        page = page.split("## 6.")[0]
+    lesson = doctest.DocTestParser().get_doctest("\n".join(blocks(page, "pycon")), {}, "", "", 0)
+    failed, tried = doctest.DocTestRunner(LastDigit(), verbose=False).run(lesson)
+    assert not failed and tried > 30
+
+
+def test_the_tutorial_speaks_only_of_numbers_that_it_has_printed():
+    for section in TUTORIAL.split("## Exercises")[0].split("\n## ")[1:]:
+        printed = re.findall(DECIMAL, "".join(blocks(section, "pycon")))
+        assert set(re.findall(DECIMAL, section)) <= set(printed)
+
+
+def test_each_exercise_changes_a_line_that_is_there():
+    exercises = re.findall(r"In `(\w+\.py)`.*?```diff\n-(.*?)\n", TUTORIAL, re.DOTALL)
+    assert len(exercises) == 5
+    for file, line in exercises:
+        assert (ROOT / file).read_text("utf-8").splitlines().count(line) == 1
+
+
+@pytest.fixture
+def recipe():
+    module = types.ModuleType("recipe")
+    exec(blocks(RECIPES, "python")[0], vars(module))
+    return module
+
+
+@pytest.fixture
+def rows():
+    return read_values(INPUTS / "flat.jsonl", "")
+
+
+@pytest.fixture(scope="module")
+def roberta(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("roberta")
+    tokens = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", *sorted(ByteLevel.alphabet())]
+    RobertaTokenizer({t: i for i, t in enumerate(tokens)}, []).save_pretrained(folder)
+    sizes = dict(hidden_size=32, num_hidden_layers=2, num_attention_heads=2, intermediate_size=48)
+    config = RobertaConfig(
+        vocab_size=len(tokens), max_position_embeddings=514, type_vocab_size=1, **sizes
+    )
+    RobertaModel(config).save_pretrained(folder)
+    return str(folder)
+
+
+def test_the_recipe_has_the_loss_of_pghc(recipe, still_model, made_up, encoder, monkeypatch):
+    examples = encoder.examples(read_questions(made_up)[0][:7], Notes(None))
+    training = data.TrainingSet(encoder, examples, Notes(None))
+    batch = training.batch(training.windows)
+    ours, theirs = trainer(still_model), recipe.Reader(still_model)
+    with torch.no_grad():
+        theirs.head.weight *= 10  # so that the KL is large enough to matter
+    ours.model.reader.hc.gate, ours.model.reader.qa_outputs = theirs.gate, theirs.head
+    ours.model.trust = theirs.trust
+
+    # One step of the recipe's own loop, with the rows in order and the weights left as they are
+    seen, loss = {}, theirs.loss
+    theirs.encoder.embeddings.position_embeddings.register_forward_hook(
+        lambda module, ids, e_pos: seen.update(e_pos=e_pos[batch.mask.repeat(2, 1)])
+    )
+    theirs.loss = lambda rows, prior: seen.setdefault("loss", loss(rows, prior))
+    monkeypatch.setattr(random, "sample", lambda rows, _: rows)
+    recipe.train(theirs, read_values(made_up, "")[:7], epochs=1, lr=0.0)
+
+    monkeypatch.setattr(pghc, "position_views", lambda *_: seen["e_pos"])
+    total, kl, _ = ours.losses(batch)
+    assert seen["loss"].item() == pytest.approx(total.mean().item(), rel=1e-4)
+    assert kl.mean() > 0.01 * total.mean()
+
+
+@pytest.mark.parametrize("kind, first_id", [("model", 0), ("roberta", 2)])
+def test_the_recipe_blurs_each_view_in_training_only(recipe, rows, request, kind, first_id):
+    torch.manual_seed(0)
+    reader, seen = recipe.Reader(request.getfixturevalue(kind)), []
+    table = reader.encoder.embeddings.position_embeddings
+    table.register_forward_hook(lambda module, ids, e_pos: seen.append(e_pos))
+    batch = reader.encode(rows[:1])[0]
+    reader.train()(batch, views=2)
+    reader.eval()(batch)
+    (one, two), (clean,) = seen
+    assert torch.equal(clean, table.weight[first_id : first_id + len(clean)])
+    assert torch.allclose(one[one != 0], clean[one != 0] / 0.8)
+    assert ((one == 0) & (two != 0)).float().mean().item() == pytest.approx(0.2 * 0.8, abs=0.03)
+
+
+@pytest.mark.parametrize("kind", ["model", "roberta"])
+def test_the_recipe_trains_saves_and_answers(recipe, rows, request, kind, tmp_path, monkeypatch):
+    name = request.getfixturevalue(kind)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["recipe.py", name, str(INPUTS / "flat.jsonl")])
+    monkeypatch.setitem(sys.modules, "recipe", recipe)
+    script, use = blocks(RECIPES, "python")[:2]
+    torch.manual_seed(0)
+    random.seed(0)
+    # A random model needs more than the rate and the epochs that suit a pretrained one.
+    exec(
+        script.replace("epochs=2, lr=3e-5, size=12", "epochs=40, lr=1e-2, size=3"),
+        {"__name__": "__main__"},
+    )
+    with pytest.raises(AssertionError, match="would be replaced"):
+        exec(script, {"__name__": "__main__"})
+    exec(use.replace('"FacebookAI/roberta-base"', repr(name)), names := {})
+    truths = {row["answers"]["text"][0] for row in rows}
+    assert {names["answer"](row["question"], row["context"]) for row in rows} <= truths
+
+
+def test_the_recipe_labels_the_window_that_holds_the_answer(recipe, model, monkeypatch):
+    context = "the tower. " * 200 + "alice built rome."
+    answers = {"text": [" alice "], "answer_start": [context.index(" alice")]}
+    row, seen = {"context": context, "question": "who?", "answers": answers}, []
+    monkeypatch.setattr(recipe.F, "cross_entropy", lambda _, labels: seen.append(labels) or 0)
+    reader = recipe.Reader(model)
+    reader.loss([row], torch.zeros(2, recipe.SENTENCES))
+    ids, labels = reader.encode([row])[0]["input_ids"], seen[0][:2]
+    assert reader.tokenizer.batch_decode(ids.gather(1, labels)) == ["[CLS] [CLS]", "alice alice"]
+
+
+def test_the_text_remedy_moves_the_answer_and_borrows_half_of_the_time():
+    exec(blocks(RECIPES, "python")[2], names := {})
+    random.seed(0)
+    texts = [
+        ("Ada built it. It creaks.", "Ada"),
+        ("Bo sold it. He left.", "Bo"),
+        ("Ada ran.", "ran"),
+    ]
+    rows = [
+        {"context": context, "answers": {"text": [text], "answer_start": [context.index(text)]}}
+        for context, text in texts
+    ]
+    seen = Counter(next(names["mended"](rows))["context"].strip() for _ in range(1000))
+    pairs = [("Ada built it.", other) for other in ("It creaks.", "Bo sold it.")]
+    orders = [" ".join(order) for pair in pairs for order in (pair, pair[::-1])]
+    assert seen == pytest.approx(dict.fromkeys(orders, 250), rel=0.2)
+
+
+def test_the_text_remedy_keeps_any_answer_at_its_offset():
+    exec(blocks(RECIPES, "python")[2], names := {})
+    random.seed(0)
+    for _ in range(2000):
+        context = "".join(random.choices(["Ab", "c", ". ", " ", "?\n", "."], k=12))
+        start, stop = sorted(random.sample(range(len(context) + 1), 2))
+        new, at = names["lineup"](context, start, context[start:stop], [("X y. Z.", 0, "X")])
+        assert new.startswith(context[start:stop], at)
