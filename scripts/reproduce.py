@@ -20,7 +20,7 @@ order in which they are worth a GPU's time:
 
 import json
 import sys
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import MISSING, asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -187,7 +187,8 @@ def run_group(s: Settings, group: str) -> None:
             continue
         if settings.paraphrases:
             translate(settings)
-        with watch_mixin() if group == "parts" else nullcontext({}) as mixin:
+        with ExitStack() as stack:
+            mixin = stack.enter_context(watch_mixin()) if group == "parts" else {}
             if not (out / METRICS).exists():
                 train.train(settings)
         row = {"name": name} | read_json(out / METRICS) | ({"mixin": mixin} if mixin else {})
