@@ -31,8 +31,8 @@ EXPLANATION = """\
 A model that reads picks sentence 1 for 25% of these questions.
 
 lm, the learned mixin, hands "look in sentence 1" to a prior, so the model has less
-to gain by learning it. PG can undo that: it makes two noisy views of a question
-agree, and the cheapest way to agree is for both to stay in sentence 1.
+to gain by learning it. PG can undo that: it charges for any answer that two noisy
+views do not share, and only in sentence 1 do the labels make an answer worth that.
 move puts the answer's sentence in a random place, so there is no shortcut to learn.
 """
 

@@ -239,7 +239,9 @@ class Objective(nn.Module):
         ce = -at_labels.mean(dim=-1)  # (V, B)
         ce = ce[2] if V == 3 else ce.mean(dim=0)  # the averaged view, if any, carries it alone
 
-        # 5. The KL between the first two views, as a mean over start and end.
+        # 5. The KL between the first two views, as a mean over start and end. Taken before the
+        # prior, it also charges for sentences that the prior hides from the cross-entropy, and
+        # so can bring some of the bias back: see docs/results.md.
         views = log_p.unflatten(0, (V, B))
         kl = torch.zeros_like(ce)
         if V > 1:
