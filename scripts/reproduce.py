@@ -95,7 +95,9 @@ def experiments(group: str, best: str) -> list[tuple[str, dict[str, Any]]]:
         "splits": [(m, {"split": k}) for m in ("none", "lm", "lm+pg+hc", best) for k in SPLITS],
         "full": [(method, {"split": "full"}) for method in [*PAPER, "none+pg+hc"]],
         "sweep": [("lm+pg+hc", change) for change in sweep],
-        "holdout": [(method, {}) for method in OURS] + [(m, UNBIASED) for m in ("none", "lineup")],
+        "holdout": [(method, {}) for method in OURS]
+        + [(method, {"seed": 1}) for method in ("move", "lineup")]
+        + [(method, UNBIASED) for method in ("none", "lineup")],
         "parts": [(method, {}) for method in ("lm", "lm+hc", "lm+pg", "lm+pg+hc")]
         + [("lm+pg+hc", change) for change in changes],
         "paraphrase": [("none", little)]
