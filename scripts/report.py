@@ -23,7 +23,7 @@ from reproduce import HELD_OUT, OURS, SPLITS, UNBIASED, experiments, read_result
 
 DOCS = ROOT / "docs"
 MODELS = {"base": "BERT-base", "short": "MiniLM", "small": "2-layer BERT"}
-HEADLINE = ["none", "lm", "lm+pg+hc", "move", "lineup"]
+HEADLINE = ["none", "lm", "lm+pg+hc", "move"]
 
 # Published EM / F1 of BERT-base on all of dev, from the PLM-PGHC paper: trained on k1, and on all.
 PUBLISHED = {

@@ -51,7 +51,7 @@ RECIPES: dict[str, dict[str, Any]] = {
 }
 UNBIASED = {"split": "full", "train_fraction": 0.324}  # as many questions as k1 has
 PAPER = ["none", "rp", "rp+pg+hc", "bp", "bp+pg+hc", "lm", "lm+pg+hc"]
-OURS = ["poe", "move", "move+pg+hc", "lineup"]
+OURS = ["poe", "move", "move+pg+hc"]
 READINGS = ["pg_average", "kl_after_prior", "context_first"]
 SPLITS = ["k2", "k3", "k4", "k5"]
 # What --corpus holds; docs/paraphrase.md says where each comes from.
@@ -96,8 +96,8 @@ def experiments(group: str, best: str) -> list[tuple[str, dict[str, Any]]]:
         "full": [(method, {"split": "full"}) for method in [*PAPER, "none+pg+hc"]],
         "sweep": [("lm+pg+hc", change) for change in sweep],
         "holdout": [(method, {}) for method in OURS]
-        + [(method, {"seed": 1}) for method in ("move", "lineup")]
-        + [(method, UNBIASED) for method in ("none", "lineup")],
+        + [("move", {"seed": 1})]
+        + [(method, UNBIASED) for method in ("none", "move")],
         "parts": [(method, {}) for method in ("lm", "lm+hc", "lm+pg", "lm+pg+hc")]
         + [("lm+pg+hc", change) for change in changes],
         "paraphrase": [("none", little)]

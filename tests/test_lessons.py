@@ -157,22 +157,14 @@ def test_the_recipe_labels_the_window_that_holds_the_answer(recipe, model, monke
     assert reader.tokenizer.batch_decode(ids.gather(1, labels)) == ["[CLS] [CLS]", "alice alice"]
 
 
-def test_the_text_remedy_moves_the_answer_and_borrows_half_of_the_time():
+def test_the_text_remedy_is_uniform_and_keeps_the_others_in_order():
     exec(blocks(RECIPES, "python")[2], names := {})
     random.seed(0)
-    texts = [
-        ("Ada built it. It creaks.", "Ada"),
-        ("Bo sold it. He left.", "Bo"),
-        ("Ada ran.", "ran"),
-    ]
-    rows = [
-        {"context": context, "answers": {"text": [text], "answer_start": [context.index(text)]}}
-        for context, text in texts
-    ]
-    seen = Counter(next(names["mended"](rows))["context"].strip() for _ in range(1000))
-    pairs = [("Ada built it.", other) for other in ("It creaks.", "Bo sold it.")]
-    orders = [" ".join(order) for pair in pairs for order in (pair, pair[::-1])]
-    assert seen == pytest.approx(dict.fromkeys(orders, 250), rel=0.2)
+    row = {"context": "One. Ada ran! Two?", "answers": {"text": ["ran"], "answer_start": [9]}}
+    moved = [names["mended"](row) for _ in range(900)]
+    seen = Counter((row["context"], *row["answers"]["answer_start"]) for row in moved)
+    orders = [("Ada ran! One. Two? ", 4), ("One. Ada ran! Two? ", 9), ("One. Two? Ada ran! ", 14)]
+    assert seen == pytest.approx(dict.fromkeys(orders, 300), rel=0.2)
 
 
 def test_the_text_remedy_keeps_any_answer_at_its_offset():
@@ -181,5 +173,5 @@ def test_the_text_remedy_keeps_any_answer_at_its_offset():
     for _ in range(2000):
         context = "".join(random.choices(["Ab", "c", ". ", " ", "?\n", "."], k=12))
         start, stop = sorted(random.sample(range(len(context) + 1), 2))
-        new, at = names["lineup"](context, start, context[start:stop], [("X y. Z.", 0, "X")])
+        new, at = names["move"](context, start, context[start:stop])
         assert new.startswith(context[start:stop], at)
