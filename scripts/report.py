@@ -19,7 +19,16 @@ sys.path.insert(0, str(ROOT))
 
 import plot
 from plumbing.names import method_name
-from reproduce import HELD_OUT, OURS, SPLITS, UNBIASED, experiments, read_results, run_name
+from reproduce import (
+    HELD_OUT,
+    OURS,
+    SPLITS,
+    UNBIASED,
+    experiments,
+    method_settings,
+    read_results,
+    run_name,
+)
 
 DOCS = ROOT / "docs"
 MODELS = {"base": "BERT-base", "short": "MiniLM", "small": "2-layer BERT"}
@@ -53,8 +62,7 @@ def markdown(header: list[str], rows: list[list[str]]) -> str:
 
 def label(method: str, other: dict[str, Any] | None = None) -> str:
     """The name that a run prints, and then what sets it apart, in the words of its flags."""
-    debias, *parts = method.split("+")
-    words = [method_name(debias, "pg" in parts, "hc" in parts)]
+    words = [method_name(**method_settings(method))]
     if other and UNBIASED.items() <= other.items():
         return f"{words[0]} on unbiased data"
     for key, value in (other or {}).items():

@@ -106,6 +106,12 @@ def experiments(group: str, best: str) -> list[tuple[str, dict[str, Any]]]:
     return groups[group]
 
 
+def method_settings(method: str) -> dict[str, Any]:
+    """What a method such as "lm+hc" means to train.py."""
+    debias, *parts = method.split("+")
+    return {"debias": debias, "pg": "pg" in parts, "hc": "hc" in parts}
+
+
 def run_name(recipe: str, method: str, other: dict[str, Any], holdout: bool = False) -> str:
     """Such as "small/k1,lm+pg+hc,alpha=3.0/seed0": the key of a line in the results."""
     changes = [f"{k}={v}" for k, v in other.items() if k not in ("split", "seed")]
@@ -175,9 +181,8 @@ def run_group(s: Settings, group: str) -> None:
         name = run_name(recipe, method, other, holdout=group in HELD_OUT)
         if s.only and method not in s.only:
             continue
-        debias, *parts = method.split("+")
         out = Path("runs", Path(s.results).stem, name)
-        given: dict[str, Any] = {"debias": debias, "pg": "pg" in parts, "hc": "hc" in parts}
+        given = method_settings(method)
         given |= {"train": s.train, "dev": s.dev, "out": str(out)} | RECIPES[recipe]
         if group in HELD_OUT:
             given |= hold_out(s.train or squad.download("train"), every=4 if s.short else 1)
