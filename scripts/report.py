@@ -24,6 +24,7 @@ from reproduce import (
     OURS,
     SPLITS,
     UNBIASED,
+    all_seeds,
     experiments,
     method_settings,
     read_results,
@@ -31,7 +32,12 @@ from reproduce import (
 )
 
 DOCS = ROOT / "docs"
-MODELS = {"base": "BERT-base", "short": "MiniLM", "small": "2-layer BERT"}
+MODELS = {
+    "base": "BERT-base",
+    "medium": "MiniLM-L6",
+    "short": "MiniLM-L12",
+    "small": "2-layer BERT",
+}
 HEADLINE = ["none", "lm", "lm+pg+hc", "move"]
 
 # Published EM / F1 of BERT-base on all of dev, from the PLM-PGHC paper: trained on k1, and on all.
@@ -78,8 +84,7 @@ class Results:
         self.rows = read_results(path)
 
     def seeds(self, recipe: str, method: str, other: dict, holdout: bool = False) -> Runs:
-        stem = run_name(recipe, method, other, holdout).rpartition("/")[0]
-        return [row for name, row in self.rows.items() if name.rpartition("/")[0] == stem]
+        return all_seeds(self.rows, run_name(recipe, method, other, holdout))
 
 
 def mean(runs: Runs, *keys: str, digits: int = 1) -> str:

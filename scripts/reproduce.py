@@ -3,6 +3,7 @@
     python scripts/reproduce.py main              BERT-base, the paper's recipe: wants a GPU
     python scripts/reproduce.py main --small      the 2-layer BERT: fine on a CPU
     python scripts/reproduce.py parts --short     a 12-layer model, briefly: bearable on a CPU
+    python scripts/reproduce.py holdout --medium  a 6-layer model, for five times as long
 
 Runs already in the results are skipped, and an interrupted one continues. The groups, in the
 order in which they are worth a GPU's time:
@@ -19,6 +20,7 @@ order in which they are worth a GPU's time:
 """
 
 import json
+import statistics
 import sys
 from contextlib import ExitStack
 from dataclasses import MISSING, asdict, dataclass
@@ -43,10 +45,11 @@ from plumbing.writing import write_json
 
 GROUPS = ["main", "seeds", "choices", "splits", "full", "sweep", "holdout", "parts", "paraphrase"]
 HELD_OUT = ["holdout", "parts"]  # these choose between methods, so they never see dev
-MINILM = "sentence-transformers/all-MiniLM-L12-v2"
+MINILM = "sentence-transformers/all-MiniLM-L{}-v2"
 RECIPES: dict[str, dict[str, Any]] = {
     "base": {},
-    "short": {"model": MINILM, "lr": 1.5e-4, "warmup": 0.1, "max_steps": 200},
+    "medium": {"model": MINILM.format(6), "lr": 1.5e-4, "warmup": 0.1, "max_steps": 1000},
+    "short": {"model": MINILM.format(12), "lr": 1.5e-4, "warmup": 0.1, "max_steps": 200},
     "small": {"model": "google/bert_uncased_L-2_H-128_A-2", "lr": 5e-4, "warmup": 0.1, "epochs": 1},
 }
 UNBIASED = {"split": "full", "train_fraction": 0.324}  # as many questions as k1 has
@@ -67,6 +70,7 @@ class Settings:
     groups: list[str] = flag(MISSING, "what to run", nargs="+", choices=GROUPS)
     small: bool = flag(False, "the 2-layer BERT: 1 epoch at 5e-4 with 10%% warm-up")
     short: bool = flag(False, "MiniLM, with 12 layers: 200 steps at 1.5e-4 with 10%% warm-up")
+    medium: bool = flag(False, "MiniLM, with 6 layers: the same, but 1,000 steps")
     only: list[str] | None = flag(None, "just these methods, such as lm lm+pg+hc", nargs="+")
     train: str | None = flag(None, "SQuAD's training file (default: download it)")
     dev: str | None = flag(None, "SQuAD's dev file (default: download it)")
@@ -75,9 +79,10 @@ class Settings:
     results: str = flag(str(ROOT / "docs/results.jsonl"), "name a new file to redo recorded runs")
 
     def recipe(self) -> str:
-        if self.small and self.short:
-            raise ValueError("give --small or --short, not both")
-        return "small" if self.small else "short" if self.short else "base"
+        chosen = [name for name in ("small", "short", "medium") if getattr(self, name)]
+        if len(chosen) > 1:
+            raise ValueError("give just one of --small, --short and --medium")
+        return chosen[0] if chosen else "base"
 
 
 def experiments(group: str, best: str) -> list[tuple[str, dict[str, Any]]]:
@@ -99,7 +104,8 @@ def experiments(group: str, best: str) -> list[tuple[str, dict[str, Any]]]:
         + [("move", {"seed": 1})]
         + [(method, UNBIASED) for method in ("none", "move")],
         "parts": [(method, {}) for method in ("lm", "lm+hc", "lm+pg", "lm+pg+hc")]
-        + [("lm+pg+hc", change) for change in changes],
+        + [("lm+pg+hc", change) for change in changes]
+        + [("lm+pg+hc", {"seed": 1}), ("lm+pg+hc", {"kl_after_prior": True, "seed": 1})],
         "paraphrase": [("none", little)]
         + [("none", little | {"paraphrase_loss": loss}) for loss in ("augment", "kl", "js")],
     }
@@ -126,11 +132,17 @@ def read_results(path: str | Path) -> dict[str, dict]:
     return {row["name"]: row for row in rows}
 
 
+def all_seeds(results: dict[str, dict], name: str) -> list[dict]:
+    """The records whose names differ from this one in their seed alone."""
+    stem = name.rpartition("/")[0]
+    return [row for other, row in results.items() if other.rpartition("/")[0] == stem]
+
+
 def best_of_ours(results: dict[str, dict], recipe: str) -> str | None:
-    """The winner on held-out training articles. Dev has no say."""
-    names = {method: run_name(recipe, method, {}, holdout=True) for method in OURS}
-    if all(name in results for name in names.values()):
-        return max(OURS, key=lambda method: results[names[method]]["f1"])
+    """The highest mean F1 on held-out training articles. Dev has no say."""
+    runs = {m: all_seeds(results, run_name(recipe, m, {}, holdout=True)) for m in OURS}
+    if all(runs.values()):
+        return max(OURS, key=lambda method: statistics.mean(run["f1"] for run in runs[method]))
     return None
 
 
@@ -185,7 +197,8 @@ def run_group(s: Settings, group: str) -> None:
         given = method_settings(method)
         given |= {"train": s.train, "dev": s.dev, "out": str(out)} | RECIPES[recipe]
         if group in HELD_OUT:
-            given |= hold_out(s.train or squad.download("train"), every=4 if s.short else 1)
+            every = 4 if s.short or s.medium else 1
+            given |= hold_out(s.train or squad.download("train"), every)
         if "paraphrase_loss" in other:
             given["paraphrases"] = str(Path("runs", Path(s.results).stem, "paraphrases.jsonl"))
         settings = train.Settings(**given | other, save_every=s.save_every)

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -124,6 +125,26 @@ def test_reproduce_chooses_on_held_out_articles_and_skips_what_is_done(
     assert re.search(r"\| lm \| .* ± .* \(3\) \| 72.36 / 80.97", report.tables(r)["headline"])
 
 
+def test_the_best_remedy_has_the_highest_mean_over_its_seeds():
+    f1 = {(method, 0): 50 for method in reproduce.OURS} | {("move", 0): 49, ("move", 1): 53}
+    results = {
+        reproduce.run_name("small", method, {"seed": seed}, holdout=True): {"f1": value}
+        for (method, seed), value in f1.items()
+    }
+    results[reproduce.run_name("small", "poe", {})] = {"f1": 99}  # on dev
+    assert reproduce.best_of_ours(results, "small") == "move"
+    assert reproduce.best_of_ours(results, "base") is None
+
+
+def test_runs_that_start_together_share_the_held_out_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train").write_text(json.dumps({"data": [{"paragraphs": [0] * 9999}] * 10}))
+    with ThreadPoolExecutor(4) as pool:
+        files = list(pool.map(holdout.hold_out, ["train"] * 4))[0]
+    sizes = [len(json.loads((tmp_path / file).read_text())["data"]) for file in files.values()]
+    assert sizes == [9, 1]
+
+
 def test_reproduce_translates_just_the_questions_that_it_trains_on(
     model, made_up, tmp_path, monkeypatch
 ):
@@ -162,7 +183,8 @@ def test_reproduce_refuses_a_stale_record_and_an_unknown_method(model, tmp_path,
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(reproduce.RECIPES["small"], "model", model)
     clean = str(INPUTS / "clean.json")
-    s = reproduce.Settings(["main"], True, False, ["lm"], clean, clean, results="mine.jsonl")
+    files = dict(train=clean, dev=clean, results="mine.jsonl")
+    s = reproduce.Settings(["main"], small=True, only=["lm"], **files)
     reproduce.main(s)
     with pytest.raises(ValueError, match="--only ml is not among"):
         reproduce.main(replace(s, only=["ml"]))
