@@ -31,8 +31,8 @@ EXPLANATION = """\
 A model that reads picks sentence 1 for 25% of these questions.
 
 lm, the learned mixin, hands "look in sentence 1" to a prior, so the model has less
-to gain by learning it. PG can undo that: it charges for any answer that two noisy
-views do not share, and only in sentence 1 do the labels make an answer worth that.
+to gain by learning it. PGHC is meant to add to that. With twelve layers on SQuAD it
+does, but in a model this small it tends to do harm: docs/results.md has both.
 move puts the answer's sentence in a random place, so there is no shortcut to learn.
 """
 

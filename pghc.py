@@ -190,7 +190,7 @@ class Objective(nn.Module):
         mix: Callable[..., Tensor] | None = None,  # such as bias_product
         pos_dropout: float | None = None,  # PG's p, or None for no PG
         average: bool = False,  # add the view of eq. 6-7
-        kl_after_prior: bool = False,
+        kl_after_prior: bool = True,
     ):
         super().__init__()
         self.reader = reader
@@ -239,9 +239,9 @@ class Objective(nn.Module):
         ce = -at_labels.mean(dim=-1)  # (V, B)
         ce = ce[2] if V == 3 else ce.mean(dim=0)  # the averaged view, if any, carries it alone
 
-        # 5. The KL between the first two views, as a mean over start and end. Taken before the
-        # prior, it also charges for sentences that the prior hides from the cross-entropy, and
-        # so can bring some of the bias back: see docs/results.md.
+        # 5. The KL between the first two views, as a mean over start and end. It compares what
+        # the cross-entropy saw. Taken before the prior, it would also charge for being sure in
+        # sentences that no label rewards, which brings the bias back: see docs/results.md.
         views = log_p.unflatten(0, (V, B))
         kl = torch.zeros_like(ce)
         if V > 1:

@@ -87,7 +87,7 @@ class Settings:
 
     # Points that the paper leaves open. docs/results.md gives the reason for each default.
     pg_average: bool = flag(False, "eq. 6 literally: a third, averaged view carries the CE")
-    kl_after_prior: bool = flag(False, "take PG's KL after the prior is mixed in, not before")
+    kl_after_prior: bool = flag(True, "take PG's KL after the prior is mixed in, not before")
     context_first: bool = flag(False, "put the context before the question")
 
     # The model and the data
@@ -133,7 +133,7 @@ class Settings:
         remedy = REMEDIES[self.debias]
         if not self.pg:
             flags.ignored(self, "with --no-pg", "pos_dropout", "alpha")
-        if not (self.pg and remedy.mix):
+        if not self.pg_meets_prior():
             flags.ignored(self, "unless PG meets a prior", "kl_after_prior")
         if self.paraphrase_loss == "augment":
             flags.ignored(self, "without --paraphrase-loss kl or js", "paraphrase_supervised")
@@ -143,6 +143,10 @@ class Settings:
             self.pos_dropout = remedy.pos_dropout
         if self.alpha is None:
             self.alpha = remedy.alpha
+
+    def pg_meets_prior(self) -> bool:
+        """Only then does it matter where the KL is taken."""
+        return self.pg and REMEDIES[self.debias].mix is not None
 
 
 # ---- One step ----
@@ -261,6 +265,7 @@ def train(s: Settings) -> dict:
     #     run.encoder               a data.Encoder with the model's own tokenizer
     #     run.notes                 for each file, counts of what had to be left out
     run = Run(s)
+    s = run.settings  # a run that is continued keeps those that it began with
 
     # 2. Make the bias, and turn the questions that are left into windows of tokens.
     questions = data.select(run.questions, s.split, s.train_fraction, s.seed)

@@ -77,6 +77,12 @@ def has_begun(folder: Path) -> bool:
     return (folder / CHECKPOINT).exists() or (folder / WEIGHTS).exists()
 
 
+def can_continue(folder: Path, identity: dict[str, Any]) -> bool:
+    """Does the folder hold this very run, begun and not finished?"""
+    stopped = has_begun(folder) and not (folder / METRICS).exists()
+    return stopped and read_json(folder / "run.json").get("identity") == identity
+
+
 def format_of(folder: Path) -> int:
     """A run keeps the format that it began in, and with it that format's way of reading text."""
     check_folder(folder)

@@ -1,5 +1,6 @@
 """Everything around the training loop: its inputs, its folder, signals, saving and resuming."""
 
+import copy
 import shutil
 import signal
 import sys
@@ -26,6 +27,7 @@ from plumbing.writing import write_json
 
 # These settings say how a run is carried out, not what it computes. They may change on the way.
 FREE = ("out", "device", "micro_batch", "save_every", "fp32")
+KL = "kl_after_prior"
 
 
 def about(minutes: float) -> str:
@@ -56,7 +58,7 @@ class Run:
     """One run of train.py. Making it only reads; `with run:` takes hold of its folder."""
 
     def __init__(self, settings: Any):
-        s = self.settings = settings
+        s = self.settings = copy.copy(settings)
         self.began = time.monotonic()
         if s.out:
             folders.check_folder(Path(s.out))
@@ -71,10 +73,11 @@ class Run:
         files |= {"paraphrases": s.paraphrases} if s.paraphrases else {}
         self.digests = {name: digest(f) for name, f in (files | self.source.files()).items()}
         self.identity = {name: value for name, value in asdict(s).items() if name not in FREE}
-        if not s.kl_after_prior:  # format 1 has no such key, and its folders' names must hold
-            del self.identity["kl_after_prior"]
+        if not s.pg_meets_prior():
+            del self.identity[KL]
         self.identity |= {name: f"sha256 {d[:16]}" for name, d in self.digests.items()}
         self.folder = Path(s.out) if s.out else folders.default_folder(self.identity)
+        self.find_earlier_run()
         self.version = folders.format_of(self.folder)
         if self.version == 1:
             texts = {q.context: format_1.Text(q.context) for q in self.questions}
@@ -84,6 +87,25 @@ class Run:
             advice = f"--max-length {made_for} would keep to that"
             print(f"{s.model} has a model_max_length of {made_for}: {advice}", file=sys.stderr)
         self.recent: list[Tensor] = []  # losses that are still on the device
+
+    def find_earlier_run(self) -> None:
+        """If a release before 0.4.0 left this run unfinished, go on with it, as it began.
+
+        There the KL came before the prior by default, and an identity named it only if it was
+        set to come after, whether that mattered or not.
+        """
+        s = self.settings
+        earlier = {name: value for name, value in self.identity.items() if name != KL}
+        if not s.pg_meets_prior():
+            earlier[KL] = True
+        folder = Path(s.out) if s.out else folders.default_folder(earlier)
+        begun_today = folders.can_continue(self.folder, self.identity)
+        if folders.can_continue(folder, earlier) and not begun_today:
+            self.folder, self.identity = folder, earlier
+            if s.pg_meets_prior() and s.kl_after_prior:
+                s.kl_after_prior = False
+                began = f"{folder} goes on with the KL before the prior, as it began"
+                print(f"{began}: for today's default, {folders.ELSEWHERE}", file=sys.stderr)
 
     def __enter__(self) -> "Run":
         self.held = ExitStack()

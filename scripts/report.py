@@ -75,7 +75,8 @@ def label(method: str, other: dict[str, Any] | None = None) -> str:
         if key == "split":
             words.append(f"on {value}")
         elif key != "seed":
-            words.append(f"`--{key.replace('_', '-')}{'' if value is True else f' {value:g}'}`")
+            name = "no-" * (value is False) + key.replace("_", "-")
+            words.append(f"`--{name}`" if isinstance(value, bool) else f"`--{name} {value:g}`")
     return " ".join(words)
 
 

@@ -10,7 +10,7 @@ order in which they are worth a GPU's time:
 
     main        the paper's seven rows on k1; then our variants, and unbiased data of k1's size
     seeds       three seeds of lm, lm + PGHC, and our best (so it runs `holdout` first)
-    choices     --pg-average, --kl-after-prior, --context-first, and PG or HC alone
+    choices     --pg-average, --no-kl-after-prior, --context-first, and PG or HC alone
     splits      k2 to k5: none, lm, lm + PGHC, and our best
     full        the paper's seven rows, trained on all of SQuAD
     sweep       PG's p and alpha, one at a time
@@ -55,7 +55,8 @@ RECIPES: dict[str, dict[str, Any]] = {
 UNBIASED = {"split": "full", "train_fraction": 0.324}  # as many questions as k1 has
 PAPER = ["none", "rp", "rp+pg+hc", "bp", "bp+pg+hc", "lm", "lm+pg+hc"]
 OURS = ["poe", "move", "move+pg+hc"]
-READINGS = ["pg_average", "kl_after_prior", "context_first"]
+KL_FIRST = {"kl_after_prior": False}
+READINGS = [{"pg_average": True}, KL_FIRST, {"context_first": True}]
 SPLITS = ["k2", "k3", "k4", "k5"]
 # What --corpus holds; docs/paraphrase.md says where each comes from.
 CORPUS = {
@@ -91,11 +92,12 @@ def experiments(group: str, best: str) -> list[tuple[str, dict[str, Any]]]:
     sweep: list[dict[str, Any]] = [{"pos_dropout": p} for p in (0.1, 0.3, 0.4, 0.5, 0.6)]
     sweep += [{"alpha": alpha} for alpha in (1.0, 3.0, 4.0, 5.0, 6.0)]
     little = {"split": "full", "train_fraction": 0.05, "epochs": 2}
-    changes: list[dict[str, Any]] = [{"alpha": 0.0}, {"kl_after_prior": True}, {"pg_average": True}]
+    changes: list[dict[str, Any]] = [{"seed": 1}, {"pg_average": True}, {"alpha": 0.0}]
+    changes += [KL_FIRST, KL_FIRST | {"seed": 1}]
     groups: dict[str, list[tuple[str, dict[str, Any]]]] = {
         "main": [(method, {}) for method in PAPER + OURS] + [("none", UNBIASED)],
         "seeds": [(m, {"seed": seed}) for m in (best, "lm", "lm+pg+hc") for seed in range(3)],
-        "choices": [("lm+pg+hc", {choice: True}) for choice in READINGS]
+        "choices": [("lm+pg+hc", reading) for reading in READINGS]
         + [(method, {}) for method in alone],
         "splits": [(m, {"split": k}) for m in ("none", "lm", "lm+pg+hc", best) for k in SPLITS],
         "full": [(method, {"split": "full"}) for method in [*PAPER, "none+pg+hc"]],
@@ -105,7 +107,7 @@ def experiments(group: str, best: str) -> list[tuple[str, dict[str, Any]]]:
         + [(method, UNBIASED) for method in ("none", "move")],
         "parts": [(method, {}) for method in ("lm", "lm+hc", "lm+pg", "lm+pg+hc")]
         + [("lm+pg+hc", change) for change in changes]
-        + [("lm+pg+hc", {"seed": 1}), ("lm+pg+hc", {"kl_after_prior": True, "seed": 1})],
+        + [("lm+pg", KL_FIRST)],
         "paraphrase": [("none", little)]
         + [("none", little | {"paraphrase_loss": loss}) for loss in ("augment", "kl", "js")],
     }
@@ -168,13 +170,16 @@ def translate(s: train.Settings) -> None:
 
 def check_current(row: dict, settings: train.Settings, where: str) -> None:
     """A record stands for a run only if it was made with the same settings, from the same files."""
+    config = KL_FIRST | row["config"]  # which is all that format 1 knew
     for key, value in asdict(settings).items():
         if key == "paraphrases":  # they are made from the training file
             continue
+        if key == "kl_after_prior" and not settings.pg_meets_prior():
+            continue
         if key in ("train", "dev"):
             same = value is None or row["sha256"].get(key) == digest(value)
-        else:  # a record is older than any setting that it lacks, so it had the default
-            same = key in FREE or row["config"].get(key, getattr(train.Settings, key)) == value
+        else:
+            same = key in FREE or config.get(key) == value
         if not same:
             advice = "delete it to run it again, or choose another --results"
             raise ValueError(f"{where} was made with another {key}: {advice}")

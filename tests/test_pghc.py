@@ -110,14 +110,14 @@ def test_objective_row_by_row(still_model, encoder, windows, debias, average):
     B, lengths = len(windows), b.mask.sum(dim=1).tolist()
     logits, hs = seen[0].double(), seen[1].split(lengths * (3 if average else 2))
     for i, n in enumerate(lengths):
-        p, losses = logits[i::B, :, :n].softmax(dim=-1), []
-        for view in [2] if average else [0, 1]:
-            prior = b.prior[i, :, :n]
+        p, prior = logits[i::B, :, :n].softmax(dim=-1), b.prior[i, :, :n]
+        for view in range(len(p)):
             factor = {"none": 1, "bp": prior.exp(), "poe": prior + 1e-6}.get(debias)
             if debias == "lm":
                 factor = (1 + objective.trust(hs[i + view * B]).max().exp()) ** prior
-            mixed = p[view] * factor / (p[view] * factor).sum(dim=-1, keepdim=True)
-            losses += [-mixed[end, b.labels[i, end]].log().item() for end in (0, 1)]
+            p[view] = p[view] * factor / (p[view] * factor).sum(dim=-1, keepdim=True)
+        scored = p[2:] if average else p
+        losses = [-view[end, b.labels[i, end]].log().item() for view in scored for end in (0, 1)]
         both = (p[0] * (p[0] / p[1]).log()).sum() + (p[1] * (p[1] / p[0]).log()).sum()
         assert ce[i].item() == pytest.approx(np.mean(losses), rel=1e-4)
         assert kl[i].item() == pytest.approx(both.item() / 4, rel=1e-3) and kl[i] > 0

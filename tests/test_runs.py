@@ -22,7 +22,7 @@ import train
 from bert import Layout
 from plumbing import models, writing
 from plumbing.checkpoints import CHECKPOINT
-from plumbing.folders import METRICS, claim
+from plumbing.folders import METRICS, claim, default_folder
 from plumbing.models import WEIGHTS
 from plumbing.questions import read_questions
 from plumbing.reading import read_values
@@ -206,9 +206,32 @@ def test_only_the_same_experiment_resumes(run, base, interrupt, tmp_path):
 
 
 def test_a_run_keeps_its_reading_of_the_kl(run, interrupt):
-    interrupt(1, kl_after_prior=True)
-    with pytest.raises(ValueError, match="kl_after_prior was True"):
+    interrupt(1, kl_after_prior=False)
+    with pytest.raises(ValueError, match="kl_after_prior was False"):
         run()
+
+
+@pytest.mark.parametrize("out", [None, "mine"])
+@pytest.mark.parametrize("debias, after", [("lm", False), ("lm", True), ("move", True)])
+def test_a_run_from_before_0_4_goes_on_with_its_kl(
+    run, interrupt, tmp_path, monkeypatch, capsys, out, debias, after
+):
+    monkeypatch.chdir(tmp_path)
+    run(out="unbroken", debias=debias, kl_after_prior=after)
+    interrupt(1, out="stopped", debias=debias, kl_after_prior=after)
+    stored = json.loads(Path("stopped/run.json").read_bytes())
+    stored["identity"]["kl_after_prior"] = after
+    if not after:  # those releases had the key only where it was true
+        del stored["identity"]["kl_after_prior"]
+    Path("stopped/run.json").write_text(json.dumps(stored))
+    folder = shutil.move("stopped", out or default_folder(stored["identity"]))
+
+    assert run(out=out, debias=debias)["config"]["kl_after_prior"] is after
+    assert weights(folder) == weights("unbroken")
+    assert ("KL before the prior" in capsys.readouterr().err) is not after
+    if not (out or after):  # now that it is finished, the same command means today's reading
+        assert run(out=None)["config"]["kl_after_prior"]
+        assert len(list(tmp_path.glob("runs/*/metrics.json"))) == 2
 
 
 def test_default_folders_tell_runs_apart(run, tmp_path, monkeypatch):

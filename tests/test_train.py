@@ -174,7 +174,7 @@ def test_mistakes_are_refused_before_the_model_loads(run, base, monkeypatch, cha
     [
         (train.Settings, "--no-pg --alpha=3", "--alpha"),
         (train.Settings, "--no-pg --pos-dropout=0.2", "--pos-dropout"),
-        (train.Settings, "--debias=move --kl-after-prior", "--kl-after-prior"),
+        (train.Settings, "--debias=move --no-kl-after-prior", "--kl-after-prior"),
         (train.Settings, "--paraphrases=x --paraphrase-supervised", "--paraphrase-supervised"),
         (train.Settings, "--max-steps=5 --epochs=3", "--epochs"),
         (train.Settings, "--max-steps=5 --no-pg", None),
