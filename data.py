@@ -3,7 +3,7 @@
     [text -> tokens] -> encoder -> span scores -> loss -> answer
 
 What this file teaches: position bias is a property of the data. `select` puts it in,
-`sentence_prior` measures it, and `move` takes it out again. A question takes four forms:
+`sentence_prior` measures it, and `move` and `lineup` take it out. A question takes four forms:
 
     Question    text, and answers as character offsets
     Example     the same in tokens
@@ -292,6 +292,7 @@ class TrainingSet:
             raise ValueError("no training answer fits in a window: raise --max-length")
         notes.add("no_window", left_out)
         self.prior = sentence_prior(self.examples)
+        self.place = {example.id: i for i, example in enumerate(self.examples)}
 
     def cut(self, example: Example) -> list[Window]:
         return self.encoder.windows(example)
@@ -326,3 +327,50 @@ def move(window: Window) -> Window:
     passage = Passage(passage.ids[old_place], passage.offsets[old_place], bounds)
     answer = new_place[answer[0]], new_place[answer[1]]
     return window._replace(example=window.example._replace(passage=passage, answer=answer))
+
+
+def answer_sentence(example: Example) -> tuple[np.ndarray, tuple[int, int]]:
+    """The ids of the sentence, or sentences, that hold the answer; and its place among them."""
+    passage, answer = example.passage, example.answer
+    assert answer is not None
+    first, last = passage.sentence(answer)
+    start, stop = passage.bounds[first], passage.bounds[last + 1]
+    return passage.ids[start:stop], (answer[0] - start, answer[1] - start)
+
+
+def lineup(window: Window, training: TrainingSet, rivals: int = 3, near: int = 20) -> Window:
+    """Ours too: set the answer's sentence among sentences of its own kind.
+
+        A b c d   ->   A X Y Z      X, Y and Z answer other training questions
+
+    `move` leaves a tell. A first sentence sounds like one wherever it is put: it names its
+    subject, and has no "he" or "however". In a line-up they all sound so, and only the question
+    can tell them apart. `move` comes after this, or A would always be first.
+    """
+    example = window.example
+    assert example.answer is not None
+    # The price is the paragraph, which may say who "he" is. So it is paid only as often as the
+    # data favours this sentence: always on k1, and about one time in five on unbiased data.
+    sentence = example.passage.sentence(example.answer)[0]
+    if torch.rand(()) >= training.prior[0, sentence]:
+        return window
+    own, (first, last) = answer_sentence(example)
+    truth = set(own[first : last + 1].tolist())
+
+    # Questions that are near in the file tend to share a topic, which makes them fair rivals.
+    i = training.place[example.id]
+    neighbours = training.examples[max(i - near, 0) : i + near + 1]
+    found = {}  # several questions may share a sentence, and it should stand there once
+    for j in torch.randperm(len(neighbours)).tolist():
+        ids, _ = answer_sentence(neighbours[j])
+        # One that has the answer's words may be a right answer too, and must not be called wrong.
+        if not truth <= set(ids.tolist()):
+            found[ids.tobytes()] = ids
+    sentences = [own, *list(found.values())[:rivals]]
+
+    bounds = np.cumsum([0, *map(len, sentences)])
+    offsets = np.zeros((bounds[-1], 2), dtype=np.int64)  # no text has these tokens in a row
+    passage = Passage(np.concatenate(sentences), offsets, bounds)
+    windows = training.cut(example._replace(passage=passage, answer=(first, last)))
+    # With no rival there is nothing to choose; and a line-up must fit in one window.
+    return windows[0] if found and len(windows) == 1 else window

@@ -52,6 +52,7 @@ class Remedy(NamedTuple):
     mix: Callable[..., Tensor] | None = None  # mixes the prior into the model's distribution
     pos_dropout: float = 0.2  # PG's p and alpha beside this remedy, as the paper chose them
     alpha: float = 2.0
+    borrow: Callable[[Window, TrainingSet], Window] | None = None  # adds text, before `rewrite`
 
 
 REMEDIES = {
@@ -62,6 +63,7 @@ REMEDIES = {
     # The rest are ours, not the paper's.
     "poe": Remedy("product of experts", mix=pghc.product_of_experts),
     "move": Remedy("move the answer's sentence", rewrite=data.move),
+    "lineup": Remedy("move it among others of its kind", borrow=data.lineup, rewrite=data.move),
 }
 
 
@@ -248,12 +250,14 @@ def fit(s: Settings, run: Run, trainer: Trainer, training: TrainingSet) -> None:
     """Take all the steps. Saving, Ctrl-C, resuming and the progress bar are behind `run`."""
     steps = s.max_steps or s.epochs * math.ceil(len(training.windows) / s.batch_size)
     size = s.micro_batch or s.batch_size
-    rewrite = REMEDIES[s.debias].rewrite
+    remedy = REMEDIES[s.debias]
     for step in run.steps(steps, trainer):  # from where it stopped, if it did
         # Batches are random, not sorted by length: the Layout makes their padding free anyway.
         windows = draw(s, training.windows, step)
-        if rewrite:
-            windows = [rewrite(window) for window in windows]
+        if remedy.borrow:
+            windows = [remedy.borrow(window, training) for window in windows]
+        if remedy.rewrite:
+            windows = [remedy.rewrite(window) for window in windows]
         batches = [training.batch(windows[i : i + size]) for i in range(0, len(windows), size)]
         run.log(trainer.step(batches, learning_rate(s, step, steps)))
 

@@ -54,7 +54,7 @@ RECIPES: dict[str, dict[str, Any]] = {
 }
 UNBIASED = {"split": "full", "train_fraction": 0.324}  # as many questions as k1 has
 PAPER = ["none", "rp", "rp+pg+hc", "bp", "bp+pg+hc", "lm", "lm+pg+hc"]
-OURS = ["poe", "move", "move+pg+hc"]
+OURS = ["poe", "move", "move+pg+hc", "lineup"]
 KL_FIRST = {"kl_after_prior": False}
 READINGS = [{"pg_average": True}, KL_FIRST, {"context_first": True}]
 SPLITS = ["k2", "k3", "k4", "k5"]
@@ -103,8 +103,9 @@ def experiments(group: str, best: str) -> list[tuple[str, dict[str, Any]]]:
         "full": [(method, {"split": "full"}) for method in [*PAPER, "none+pg+hc"]],
         "sweep": [("lm+pg+hc", change) for change in sweep],
         "holdout": [(method, {}) for method in OURS]
-        + [("move", {"seed": 1})]
-        + [(method, UNBIASED) for method in ("none", "move")],
+        + [(method, {"seed": 1}) for method in ("move", "lineup")]
+        + [(method, UNBIASED) for method in ("none", "move", "lineup")]
+        + [(method, {"split": "k3"}) for method in ("move", "lineup")],
         "parts": [(method, {}) for method in ("lm", "lm+hc", "lm+pg", "lm+pg+hc")]
         + [("lm+pg+hc", change) for change in changes]
         + [("lm+pg", KL_FIRST)],

@@ -241,3 +241,52 @@ def test_move_labels_only_windows_that_show_the_answer(encoder):
     for ids, (a, z) in zip(b.ids, b.labels, strict=True):
         shown = "alice rome" in words(encoder, ids)
         assert words(encoder, ids[a : z + 1]) == ("alice rome" if shown else "[CLS]")
+
+
+def lineups(encoder, texts, draws, **options):
+    """What the first of these (context, answer) pairs becomes: its context and label, counted."""
+    examples = [example(encoder, *text)._replace(id=i) for i, text in enumerate(texts)]
+    training = data.TrainingSet(encoder, examples, Notes(None))
+    torch.manual_seed(0)
+    b = training.batch(
+        [data.lineup(training.windows[0], training, **options) for _ in range(draws)]
+    )
+    return Counter(
+        (words(encoder, ids[context]), words(encoder, ids[a : z + 1]))
+        for ids, context, (a, z) in zip(b.ids, b.context, b.labels, strict=True)
+    )
+
+
+def test_a_lineup_borrows_nearby_answer_sentences_half_of_the_time(encoder):
+    own = "Alice. Bruno built Rome. Clara."
+    texts = [
+        (own, "Rome"),
+        (own, "Bruno"),  # the same sentence is no rival
+        ("Grace. David built Rome.", "David"),  # nor one that has the answer
+        ("Elena built Oslo. Felix.", "Oslo"),
+        ("Elena built Oslo. Felix.", "Elena"),  # a sentence counts once
+        ("Felix. Henry. Grace built Paris.", "Paris"),
+        ("The tower.", "tower"),  # too far away
+    ]
+    assert lineups(encoder, texts, 1200, near=5) == pytest.approx(
+        {
+            ("alice . bruno built rome . clara .", "rome"): 600,
+            ("bruno built rome . elena built oslo . grace built paris .", "rome"): 400,
+            ("bruno built rome . grace built paris . elena built oslo .", "rome"): 200,
+        },
+        rel=0.15,
+    )
+    assert {text.count(".") for text, _ in lineups(encoder, texts, 50, rivals=1)} == {2, 3}
+
+
+@pytest.mark.parametrize("others", [[], [("The tower " * 300 + "built.", "built")]])
+def test_with_no_rival_that_fits_the_paragraph_stays(encoder, others):
+    seen = lineups(encoder, [("Alice. Bruno built Rome.", "Rome"), *others], 20)
+    assert seen == {("alice . bruno built rome .", "rome"): 20}
+
+
+def test_a_lineup_keeps_an_answer_of_several_sentences_whole(encoder):
+    texts = [("Alice. Bruno built Rome. Clara built. David.", "Rome. Clara"), ("Oslo.", "Oslo")]
+    assert ("bruno built rome . clara built . oslo .", "rome . clara") in lineups(
+        encoder, texts, 20
+    )

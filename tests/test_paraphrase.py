@@ -83,7 +83,7 @@ def rows(made_up):
     return [dict(id=q.id, question=q.text, paraphrase="the " + q.text) for q in questions]
 
 
-@pytest.mark.parametrize("debias", ["none", "rp", "bp", "lm", "poe", "move"])
+@pytest.mark.parametrize("debias", ["none", "rp", "bp", "lm", "poe", "move", "lineup"])
 @pytest.mark.parametrize("kind, steps", [("augment", 7), ("kl", 4), ("js", 4)])
 def test_training_combines_with_everything(run, rows, tmp_path, debias, kind, steps):
     rows[4]["paraphrase"], rows[8]["question"] = rows[4]["question"].upper(), "Why?"

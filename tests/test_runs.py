@@ -63,7 +63,7 @@ def interrupt(run, at_step):
 
 @pytest.mark.parametrize(
     "n, number, debias",
-    [(3, signal.SIGINT, "lm"), (4, signal.SIGTERM, "move"), (9, signal.SIGINT, "rp")],
+    [(3, signal.SIGINT, "lm"), (4, signal.SIGTERM, "lineup"), (9, signal.SIGINT, "rp")],
 )
 def test_a_signal_saves_and_the_run_continues(
     run, base, interrupt, tmp_path, capsys, n, number, debias

@@ -109,7 +109,7 @@ def test_order_follows_the_seed_and_noise_the_step():
 
 
 def test_every_setting_of_the_method_changes_the_training(run, tmp_path):
-    changes = [{"debias": debias} for debias in ("none", "rp", "bp", "lm", "poe", "move")]
+    changes = [{"debias": debias} for debias in ("none", "rp", "bp", "lm", "poe", "move", "lineup")]
     changes += [{"pg": False}, {"hc": False}, {"pg_average": True}, {"context_first": True}]
     changes += [{"alpha": 60}, {"pos_dropout": 0.6}, {"seed": 1}, {"split": "k2"}]
     curves = {tuple(run(**c, out=str(tmp_path / str(i)))["loss"]) for i, c in enumerate(changes)}
