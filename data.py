@@ -350,7 +350,7 @@ def lineup(window: Window, training: TrainingSet, rivals: int = 3, near: int = 2
     example = window.example
     assert example.answer is not None
     # The price is the paragraph, which may say who "he" is. So it is paid only as often as the
-    # data favours this sentence: always on k1, and about one time in five on unbiased data.
+    # data favours this sentence: always on k1, and about one time in four on unbiased data.
     sentence = example.passage.sentence(example.answer)[0]
     if torch.rand(()) >= training.prior[0, sentence]:
         return window

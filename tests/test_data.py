@@ -257,7 +257,7 @@ def lineups(encoder, texts, draws, **options):
     )
 
 
-def test_a_lineup_borrows_nearby_answer_sentences_half_of_the_time(encoder):
+def test_a_lineup_borrows_nearby_answer_sentences_as_often_as_the_prior_says(encoder):
     own = "Alice. Bruno built Rome. Clara."
     texts = [
         (own, "Rome"),
@@ -268,13 +268,14 @@ def test_a_lineup_borrows_nearby_answer_sentences_half_of_the_time(encoder):
         ("Felix. Henry. Grace built Paris.", "Paris"),
         ("The tower.", "tower"),  # too far away
     ]
-    assert lineups(encoder, texts, 1200, near=5) == pytest.approx(
+    # Three of the seven answers are in sentence 2, as this one is.
+    assert lineups(encoder, texts, 1400, near=5) == pytest.approx(
         {
-            ("alice . bruno built rome . clara .", "rome"): 600,
+            ("alice . bruno built rome . clara .", "rome"): 800,
             ("bruno built rome . elena built oslo . grace built paris .", "rome"): 400,
             ("bruno built rome . grace built paris . elena built oslo .", "rome"): 200,
         },
-        rel=0.15,
+        rel=0.12,
     )
     assert {text.count(".") for text, _ in lineups(encoder, texts, 50, rivals=1)} == {2, 3}
 

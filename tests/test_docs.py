@@ -118,9 +118,9 @@ def test_reproduce_chooses_on_held_out_articles_and_skips_what_is_done(
     for _ in range(2):
         reproduce.main(reproduce.Settings(["seeds"], small=True, **files))
     r = report.Results(tmp_path / "mine.jsonl")
-    assert len(r.rows) == len((tmp_path / "mine.jsonl").read_text().splitlines()) == 15
+    assert len(r.rows) == len((tmp_path / "mine.jsonl").read_text().splitlines()) == 20
     held = [row for name, row in r.rows.items() if "holdout" in name]
-    assert [(row["train_questions"], row["count"]) for row in held] == [(9, 3)] * 6
+    assert [(row["train_questions"], row["count"]) for row in held] == [(9, 3)] * 11
     assert len(r.seeds("small", reproduce.best_of_ours(r.rows, "small"), {})) == 3
     assert re.search(r"\| lm \| .* ± .* \(3\) \| 72.36 / 80.97", report.tables(r)["headline"])
 
