@@ -22,7 +22,7 @@ from plumbing.devices import best_precision
 from plumbing.models import FORMAT_VERSION, WEIGHTS, check_version
 from plumbing.reading import read_json
 from plumbing.tokenizer import TOKENIZER_FILES
-from plumbing.writing import lock, write_json
+from plumbing.writing import clear_scratch, lock, write_json
 
 METRICS = "metrics.json"
 TRAINING_KEYS = {"steps", "train_seconds", "loss"}
@@ -97,6 +97,7 @@ def claim(
     check_folder(folder)  # before the lock, to leave no trace in someone else's folder
     with lock(folder / ".lock", f"another process is training in {folder}"):
         version = format_of(folder)  # and after, in case that other process has just finished
+        clear_scratch(folder)
         precision = best = best_precision(device)
         if has_begun(folder):
             stored = read_json(folder / "run.json")

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, written by one process at a time."""
+"""Files that appear whole or not at all, and a lock for a folder that needs one writer."""
 
 import json
 import os
@@ -7,18 +7,21 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+SCRATCH = ".pghc-partial"
+
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Write somewhere else, then rename: a crash or a full disk leaves the old file as it was."""
-    scratch = path.parent / ".pghc-partial"
-    scratch.mkdir(exist_ok=True)
+    scratch = path.parent / f"{SCRATCH}-{uuid4().hex[:8]}"  # others may be writing beside it
+    scratch.mkdir()
     try:
         yield scratch / path.name
         with open(scratch / path.name, "rb+") as file:
@@ -27,6 +30,12 @@ def atomic(path: Path) -> Iterator[Path]:
     except (OSError, SafetensorError) as error:
         raise OSError(f"could not write {path} ({error}); what was saved before is safe") from None
     finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def clear_scratch(folder: Path) -> None:
+    """Delete what killed writes left behind, which may be most of a checkpoint."""
+    for scratch in folder.glob(f"{SCRATCH}*"):
         shutil.rmtree(scratch, ignore_errors=True)
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch.nn.functional as F
-from filelock import FileLock
 from torch import Tensor, nn
 
 import pghc
@@ -30,10 +29,9 @@ def hold_out(path: str | Path, every: int = 1) -> dict[str, str]:
     stem = f"runs/holdout-{digest(path)[:8]}"
     files = {"train": f"{stem}-train.json", "dev": f"{stem}-every-{every}.json"}
     Path("runs").mkdir(exist_ok=True)
-    with FileLock("runs/holdout.lock"):  # runs that start together all want these files
-        for name, part in ("train", articles[cut:]), ("dev", scored):
-            if not Path(files[name]).exists():
-                write_json(Path(files[name]), {"data": part})
+    for name, part in ("train", articles[cut:]), ("dev", scored):
+        if not Path(files[name]).exists():
+            write_json(Path(files[name]), {"data": part})
     return files
 
 

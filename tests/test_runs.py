@@ -153,6 +153,23 @@ def test_other_files_share_the_folder_unharmed(run, base):
     assert before.items() <= contents(base["out"]).items()
 
 
+def test_two_writes_into_one_folder_can_overlap(tmp_path):
+    for other in "b", "a":
+        with writing.atomic(tmp_path / "a") as partial:
+            partial.write_text("ended last")
+            writing.write_json(tmp_path / other, 1)
+    assert contents(tmp_path) == {tmp_path / "a": b"ended last", tmp_path / "b": b"1\n"}
+
+
+def test_what_a_killed_write_left_is_cleared(run, base, interrupt):
+    interrupt(1)
+    never_ended = writing.atomic(Path(base["out"], CHECKPOINT))
+    partial = never_ended.__enter__()
+    partial.write_text("half")
+    run()
+    assert not partial.parent.exists()
+
+
 def test_a_crash_while_the_model_is_saved_can_be_continued(run, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(models, "write_tensors", lambda *_: 1 / 0)
