@@ -30,6 +30,12 @@ FREE = ("out", "device", "micro_batch", "save_every", "fp32")
 KL = "kl_after_prior"
 
 
+def deciding(s: Any) -> dict[str, Any]:
+    """The settings that decide a run's result. Runs that agree on these are the same experiment."""
+    idle = FREE if s.pg_meets_prior() else (*FREE, KL)
+    return {name: value for name, value in asdict(s).items() if name not in idle}
+
+
 def about(minutes: float) -> str:
     if minutes < 1.5:
         return "about a minute or less"
@@ -72,11 +78,8 @@ class Run:
         # A run is known by its settings and by what is in its files, wherever they are kept.
         files |= {"paraphrases": s.paraphrases} if s.paraphrases else {}
         self.digests = {name: digest(f) for name, f in (files | self.source.files()).items()}
-        self.identity = {name: value for name, value in asdict(s).items() if name not in FREE}
-        if not s.pg_meets_prior():
-            del self.identity[KL]
-        self.identity |= {name: f"sha256 {d[:16]}" for name, d in self.digests.items()}
-        self.folder = Path(s.out) if s.out else folders.default_folder(self.identity)
+        self.identity = deciding(s) | {name: f"sha256 {d[:16]}" for name, d in self.digests.items()}
+        self.folder = self.folder_for(self.identity)
         self.find_earlier_run()
         self.version = folders.format_of(self.folder)
         if self.version == 1:
@@ -88,6 +91,9 @@ class Run:
             print(f"{s.model} has a model_max_length of {made_for}: {advice}", file=sys.stderr)
         self.recent: list[Tensor] = []  # losses that are still on the device
 
+    def folder_for(self, identity: dict[str, Any]) -> Path:
+        return Path(self.settings.out or folders.default_folder(identity))
+
     def find_earlier_run(self) -> None:
         """If a release before 0.4.0 left this run unfinished, go on with it, as it began.
 
@@ -98,7 +104,7 @@ class Run:
         earlier = {name: value for name, value in self.identity.items() if name != KL}
         if not s.pg_meets_prior():
             earlier[KL] = True
-        folder = Path(s.out) if s.out else folders.default_folder(earlier)
+        folder = self.folder_for(earlier)
         begun_today = folders.can_continue(self.folder, self.identity)
         if folders.can_continue(folder, earlier) and not begun_today:
             self.folder, self.identity = folder, earlier

@@ -23,7 +23,7 @@ import json
 import statistics
 import sys
 from contextlib import ExitStack
-from dataclasses import MISSING, asdict, dataclass
+from dataclasses import MISSING, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +40,7 @@ from plumbing.flags import flag
 from plumbing.folders import METRICS
 from plumbing.questions import read_questions
 from plumbing.reading import digest, read_json, read_values
-from plumbing.run import FREE
+from plumbing.run import deciding
 from plumbing.writing import write_json
 
 GROUPS = ["main", "seeds", "choices", "splits", "full", "sweep", "holdout", "parts", "paraphrase"]
@@ -80,7 +80,7 @@ class Settings:
     results: str = flag(str(ROOT / "docs/results.jsonl"), "name a new file to redo recorded runs")
 
     def recipe(self) -> str:
-        chosen = [name for name in ("small", "short", "medium") if getattr(self, name)]
+        chosen = [name for name in RECIPES if getattr(self, name, False)]
         if len(chosen) > 1:
             raise ValueError("give just one of --small, --short and --medium")
         return chosen[0] if chosen else "base"
@@ -172,15 +172,13 @@ def translate(s: train.Settings) -> None:
 def check_current(row: dict, settings: train.Settings, where: str) -> None:
     """A record stands for a run only if it was made with the same settings, from the same files."""
     config = KL_FIRST | row["config"]  # which is all that format 1 knew
-    for key, value in asdict(settings).items():
+    for key, value in deciding(settings).items():
         if key == "paraphrases":  # they are made from the training file
-            continue
-        if key == "kl_after_prior" and not settings.pg_meets_prior():
             continue
         if key in ("train", "dev"):
             same = value is None or row["sha256"].get(key) == digest(value)
         else:
-            same = key in FREE or config.get(key) == value
+            same = config.get(key) == value
         if not same:
             advice = "delete it to run it again, or choose another --results"
             raise ValueError(f"{where} was made with another {key}: {advice}")
@@ -203,7 +201,7 @@ def run_group(s: Settings, group: str) -> None:
         given = method_settings(method)
         given |= {"train": s.train, "dev": s.dev, "out": str(out)} | RECIPES[recipe]
         if group in HELD_OUT:
-            every = 4 if s.short or s.medium else 1
+            every = 4 if "max_steps" in RECIPES[recipe] else 1  # a brief run is scored briefly
             given |= hold_out(s.train or squad.download("train"), every)
         if "paraphrase_loss" in other:
             given["paraphrases"] = str(Path("runs", Path(s.results).stem, "paraphrases.jsonl"))
