@@ -38,7 +38,7 @@ MODELS = {
     "short": "MiniLM-L12",
     "small": "2-layer BERT",
 }
-HEADLINE = ["none", "lm", "lm+pg+hc", "move"]
+HEADLINE = ["none", "lm", "lm+pg+hc", "move", "lineup"]
 
 # Published EM / F1 of BERT-base on all of dev, from the PLM-PGHC paper: trained on k1, and on all.
 PUBLISHED = {
