@@ -1,7 +1,7 @@
 """Download SQuAD 1.1, once."""
 
+import hashlib
 import os
-import tempfile
 from http.client import HTTPException
 from pathlib import Path
 from urllib.request import urlopen
@@ -9,6 +9,7 @@ from urllib.request import urlopen
 from tqdm import tqdm
 
 from plumbing.reading import digest
+from plumbing.writing import atomic
 
 URL = "https://rajpurkar.github.io/SQuAD-explorer/dataset/"
 SHA256 = {
@@ -24,16 +25,18 @@ def download(part: str) -> Path:
     if path.is_file() and digest(path) == SHA256[part]:
         return path
     cache.mkdir(parents=True, exist_ok=True)
+    content = bytearray()  # 30 MB at most
     try:
-        with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            partial = Path(scratch, path.name)
-            with urlopen(URL + path.name, timeout=5) as reply, partial.open("wb") as file:
-                with tqdm(desc=path.name, total=reply.length, unit="B", unit_scale=True) as bar:
-                    while chunk := reply.read(2**16):
-                        bar.update(file.write(chunk))
-            if digest(partial) != SHA256[part]:
-                raise OSError("the checksum is wrong")
-            return partial.replace(path)
+        with urlopen(URL + path.name, timeout=5) as reply:
+            with tqdm(desc=path.name, total=reply.length, unit="B", unit_scale=True) as bar:
+                while chunk := reply.read(2**16):
+                    content += chunk
+                    bar.update(len(chunk))
+        if hashlib.sha256(content).hexdigest() != SHA256[part]:
+            raise OSError("the checksum is wrong")
     except (OSError, HTTPException) as error:
         advice = f"fetch {URL}{path.name} and pass it with --{part}"
         raise OSError(f"could not download SQuAD ({error}): {advice}") from None
+    with atomic(path) as partial:
+        partial.write_bytes(content)
+    return path
