@@ -5,6 +5,7 @@ mask as floats.
 """
 
 import ctypes
+import os
 import platform
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +22,16 @@ def keep_freed_memory() -> None:
         M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
         ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, -1)
         ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
+
+
+def keep_no_kernels() -> None:
+    """Stop memory from creeping up over a run in fp32. It must come before the first GELU.
+
+    torch's GELU is oneDNN's, which compiles a kernel for each number of tokens and keeps the last
+    1,024. Each lies where its step had room, and so cuts the freed memory into ever smaller pieces.
+    In bf16 the matrix products are oneDNN's too, and those kernels are worth keeping.
+    """
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "0")
 
 
 def draw_mask(like: Tensor, p: float) -> tuple[Tensor, float]:

@@ -17,7 +17,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from pghc import Reader
-from plumbing import devices, folders, format_1, models, squad
+from plumbing import cpu_speed, devices, folders, format_1, models, squad
 from plumbing.checkpoints import CHECKPOINT, load_checkpoint, save_checkpoint
 from plumbing.names import method_name
 from plumbing.questions import read_questions
@@ -117,6 +117,8 @@ class Run:
         self.held = ExitStack()
         claim = folders.claim(self.folder, self.identity, self.device, self.settings.fp32)
         self.precision = self.held.enter_context(claim)
+        if self.device.type == "cpu" and self.precision == "fp32":
+            cpu_speed.keep_no_kernels()
         s = self.settings
         what = f"{method_name(s.debias, s.pg, s.hc)} on {s.split}"
         print(f"{self.folder}: {what}, on {self.device} in {self.precision}", file=sys.stderr)

@@ -1,11 +1,12 @@
 """The fast paths against the plain one."""
 
+import os
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
-from conftest import loss_and_gradients, paired, trainer
+from conftest import command, flags, loss_and_gradients, paired, trainer
 from torch.testing import assert_close
 
 import bert
@@ -20,6 +21,18 @@ gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_the_cpu_gets_the_faster_dropout(model):
     found = [type(m) for m in trainer(model).model.modules() if isinstance(m, torch.nn.Dropout)]
     assert found == [cpu_speed.CpuDropout] * 5
+
+
+def test_a_run_in_fp32_keeps_no_kernels(base):
+    """oneDNN's own log says whether a kernel was found in its cache. The two layers share one."""
+    capacity, logs = "ONEDNN_PRIMITIVE_CACHE_CAPACITY", []
+    env = {k: v for k, v in os.environ.items() if k != capacity} | {"ONEDNN_VERBOSE": "2"}
+    for chosen in {capacity: "1024"}, {}:
+        line = flags(base | {"out": base["out"] + str(len(logs))})
+        logs.append(command("train.py", *line, "--fp32", env=env | chosen, check=True).stdout)
+        if "cache_hit" not in logs[0]:
+            pytest.skip("this build of torch does not use oneDNN")
+    assert "cache_miss" in logs[1] and "cache_hit" not in logs[1]
 
 
 def test_dropout_has_the_right_rate_scale_and_gradient():
