@@ -34,6 +34,7 @@ from reproduce import (
 DOCS = ROOT / "docs"
 MODELS = {
     "base": "BERT-base",
+    "minilm": "MiniLM-L12",
     "medium": "MiniLM-L6",
     "short": "MiniLM-L12",
     "small": "2-layer BERT",

@@ -1,6 +1,7 @@
 """Run named groups of experiments, and add each run's metrics to docs/results.jsonl.
 
     python scripts/reproduce.py main              BERT-base, the paper's recipe: wants a GPU
+    python scripts/reproduce.py main --minilm     that recipe on a narrower model: hours on a CPU
     python scripts/reproduce.py main --small      the 2-layer BERT: fine on a CPU
     python scripts/reproduce.py parts --short     a 12-layer model, briefly: bearable on a CPU
     python scripts/reproduce.py holdout --medium  a 6-layer model, for five times as long
@@ -48,6 +49,7 @@ HELD_OUT = ["holdout", "parts"]  # these choose between methods, so they never s
 MINILM = "sentence-transformers/all-MiniLM-L{}-v2"
 RECIPES: dict[str, dict[str, Any]] = {
     "base": {},
+    "minilm": {"model": MINILM.format(12)},
     "medium": {"model": MINILM.format(6), "lr": 1.5e-4, "warmup": 0.1, "max_steps": 1000},
     "short": {"model": MINILM.format(12), "lr": 1.5e-4, "warmup": 0.1, "max_steps": 200},
     "small": {"model": "google/bert_uncased_L-2_H-128_A-2", "lr": 5e-4, "warmup": 0.1, "epochs": 1},
@@ -69,6 +71,7 @@ CORPUS = {
 @dataclass
 class Settings:
     groups: list[str] = flag(MISSING, "what to run", nargs="+", choices=GROUPS)
+    minilm: bool = flag(False, "MiniLM, with 12 layers, in place of BERT-base")
     small: bool = flag(False, "the 2-layer BERT: 1 epoch at 5e-4 with 10%% warm-up")
     short: bool = flag(False, "MiniLM, with 12 layers: 200 steps at 1.5e-4 with 10%% warm-up")
     medium: bool = flag(False, "MiniLM, with 6 layers: the same, but 1,000 steps")
@@ -82,7 +85,7 @@ class Settings:
     def recipe(self) -> str:
         chosen = [name for name in RECIPES if getattr(self, name, False)]
         if len(chosen) > 1:
-            raise ValueError("give just one of --small, --short and --medium")
+            raise ValueError("give just one of --minilm, --small, --short and --medium")
         return chosen[0] if chosen else "base"
 
 
