@@ -36,7 +36,7 @@ MODELS = {
     "base": "BERT-base",
     "minilm": "MiniLM-L12",
     "medium": "MiniLM-L6",
-    "short": "MiniLM-L12",
+    "short": "MiniLM-L12, briefly",
     "small": "2-layer BERT",
 }
 HEADLINE = ["none", "lm", "lm+pg+hc", "move", "lineup"]
