@@ -24,14 +24,19 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
 
 
-def keep_no_kernels() -> None:
-    """Stop memory from creeping up over a run in fp32. It must come before the first GELU.
+def keep_few_kernels(precision: str, rows: int) -> None:
+    """Stop memory, and the time spent finding it, from creeping up over a run.
 
     torch's GELU is oneDNN's, which compiles a kernel for each number of tokens and keeps the last
     1,024. Each lies where its step had room, and so cuts the freed memory into ever smaller pieces.
-    In bf16 the matrix products are oneDNN's too, and those kernels are worth keeping.
+    In fp32 none is worth keeping. In bf16 the matrix products are oneDNN's too, and every layer
+    needs the same ones again. So there is room for those of one pass: attention's for each of its
+    `rows`, and the linear layers'. The limits are read once, so this must come before any pass.
     """
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "0")
+    kernels = 0 if precision == "fp32" else 8 * rows + 32
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", str(kernels))
+    if kernels:  # torch keeps their descriptions in a cache of its own, whose size cannot be 0
+        os.environ.setdefault("LRU_CACHE_CAPACITY", str(kernels))
 
 
 def draw_mask(like: Tensor, p: float) -> tuple[Tensor, float]:

@@ -117,9 +117,9 @@ class Run:
         self.held = ExitStack()
         claim = folders.claim(self.folder, self.identity, self.device, self.settings.fp32)
         self.precision = self.held.enter_context(claim)
-        if self.device.type == "cpu" and self.precision == "fp32":
-            cpu_speed.keep_no_kernels()
         s = self.settings
+        if self.device.type == "cpu":
+            cpu_speed.keep_few_kernels(self.precision, s.micro_batch or s.batch_size)
         what = f"{method_name(s.debias, s.pg, s.hc)} on {s.split}"
         print(f"{self.folder}: {what}, on {self.device} in {self.precision}", file=sys.stderr)
         return self

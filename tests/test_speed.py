@@ -1,15 +1,19 @@
 """The fast paths against the plain one."""
 
 import os
+import random
+import statistics
+from collections import Counter
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
-from conftest import command, flags, loss_and_gradients, paired, trainer
+from conftest import command, flags, loss_and_gradients, paired, trainer, write_lines
 from torch.testing import assert_close
 
 import bert
+import demo
 from bert import Attention, Layout
 from plumbing import cpu_speed, devices
 
@@ -33,6 +37,24 @@ def test_a_run_in_fp32_keeps_no_kernels(base):
         if "cache_hit" not in logs[0]:
             pytest.skip("this build of torch does not use oneDNN")
     assert "cache_miss" in logs[1] and "cache_hit" not in logs[1]
+
+
+@pytest.mark.skipif(devices.best_precision(torch.device("cpu")) != "bf16", reason="needs bf16")
+def test_a_run_in_bf16_keeps_the_kernels_of_one_pass_and_forgets_older_ones(base, tmp_path):
+    rng = random.Random(0)
+    rows = [demo.make_up(rng, i, 0) for i in range(120)]
+    for i, row in enumerate(rows):
+        row["context"] += " the" * i  # a new length needs new kernels
+    base["train"] = write_lines(tmp_path / "lengths.jsonl", rows)
+    caches = "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"
+    env = {k: v for k, v in os.environ.items() if k not in caches} | {"ONEDNN_VERBOSE": "2"}
+    line = flags(base | {"batch_size": 24, "max_steps": 10})
+    log = command("train.py", *line, env=env, check=True).stdout.splitlines()
+    # A line ends in the time taken; what comes before it names the kernel.
+    made = [line.rpartition(",")[0] for line in log if "create:cache_miss" in line]
+    # A row's kernels are compiled once in each of the two epochs, not once for each layer.
+    times = Counter(kernel for kernel in made if ",matmul," in kernel)
+    assert statistics.median(times.values()) == 2
 
 
 def test_dropout_has_the_right_rate_scale_and_gradient():
