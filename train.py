@@ -150,6 +150,10 @@ class Settings:
         """Only then does it matter where the KL is taken."""
         return self.pg and REMEDIES[self.debias].mix is not None
 
+    def pass_size(self) -> int:
+        """How many windows go through the model at once."""
+        return self.micro_batch or self.batch_size
+
 
 # ---- One step ----
 
@@ -249,7 +253,7 @@ def draw(s: Settings, windows: list[Window], step: int) -> list[Window]:
 def fit(s: Settings, run: Run, trainer: Trainer, training: TrainingSet) -> None:
     """Take all the steps. Saving, Ctrl-C, resuming and the progress bar are behind `run`."""
     steps = s.max_steps or s.epochs * math.ceil(len(training.windows) / s.batch_size)
-    size = s.micro_batch or s.batch_size
+    size = s.pass_size()
     remedy = REMEDIES[s.debias]
     for step in run.steps(steps, trainer):  # from where it stopped, if it did
         # Batches are random, not sorted by length: the Layout makes their padding free anyway.
@@ -292,7 +296,7 @@ def train(s: Settings) -> dict:
             fit(s, run, new_trainer(s, reader, run.device, run.precision), training)
 
         # 4. Score on all of dev, whose answers are in every sentence: the test of reading.
-        size = 2 * (s.micro_batch or s.batch_size)  # with no gradients to keep, more rows fit
+        size = 2 * s.pass_size()  # with no gradients to keep, more rows fit
         notes = run.notes["dev"]
         answers = evaluate.predict(reader, run.encoder, run.dev, notes, run.precision, size)
         scores = evaluate.score_answers(run.dev, answers)

@@ -119,7 +119,7 @@ class Run:
         self.precision = self.held.enter_context(claim)
         s = self.settings
         if self.device.type == "cpu":
-            cpu_speed.keep_few_kernels(self.precision, s.micro_batch or s.batch_size)
+            cpu_speed.keep_few_kernels(self.precision, s.pass_size())
         what = f"{method_name(s.debias, s.pg, s.hc)} on {s.split}"
         print(f"{self.folder}: {what}, on {self.device} in {self.precision}", file=sys.stderr)
         return self
