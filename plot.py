@@ -104,7 +104,7 @@ def draw(
                     range(len(mean)), mean - spread, mean + spread, fc=color, alpha=0.2
                 )
                 ends += [(y, name, color) for y in mean[~np.isnan(mean)][-1:]]
-            axes.set(ylabel="F1", ylim=(0, None))
+            axes.set(ylabel="F1", ylim=(0, 1.05 * axes.get_ylim()[1]))  # room for the top marker
             label_ends(axes, ends)
             axes.grid(axis="y", alpha=0.3)
             axes.spines[["top", "right"]].set_visible(False)

@@ -7,6 +7,7 @@ Only what has been measured gets a row.
 """
 
 import json
+import math
 import re
 import statistics
 import sys
@@ -18,6 +19,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 import plot
+from data import BUCKETS
 from plumbing.names import method_name
 from reproduce import (
     HELD_OUT,
@@ -57,6 +59,16 @@ PUBLISHED = {
     "lm+pg": ("73.03 / 81.71", "-"),
     "lm+hc": ("72.84 / 81.32", "-"),
     "lm+pg+hc": ("73.37 / 81.78", "81.39 / 88.71"),
+}
+# Its F1 after training on k1, on the questions answered in sentence 1, and on the rest.
+PUBLISHED_BY_SENTENCE = {
+    "none": [86.62, 11.74],
+    "rp": [83.68, 31.80],
+    "rp+pg+hc": [82.84, 40.25],
+    "bp": [86.64, 16.87],
+    "bp+pg+hc": [84.51, 25.52],
+    "lm": [84.59, 79.07],
+    "lm+pg+hc": [85.74, 79.65],
 }
 
 Runs = list[dict]  # the seeds of one setting
@@ -129,6 +141,15 @@ def headline(r: Results) -> str:
     return markdown(["Method", *header, "BERT-base, published"], rows)
 
 
+def published() -> str:
+    rows = []
+    for method, (on_k1, on_all) in PUBLISHED.items():
+        parts = [f"{f1:.2f}" for f1 in PUBLISHED_BY_SENTENCE.get(method, [])] or ["-", "-"]
+        rows.append([label(method), on_k1, *parts, on_all])
+    header = ["Method", "Trained on k1", "F1, sentence 1", "F1, later", "Trained on all of SQuAD"]
+    return markdown(header, rows)
+
+
 def measured(r: Results, groups: list[str], columns: Columns) -> str:
     """A row for each setting of these groups that has been run."""
     rows = {}
@@ -198,10 +219,9 @@ def tables(r: Results) -> dict[str, str]:
         "Gate": lambda runs: mean(runs, "mixin", "gate"),
         "Own mass": lambda runs: mean(runs, "mixin", "own_mass", digits=2),
     }
-    published = [[label(method), *cells] for method, cells in PUBLISHED.items()]
     return {
         "headline": headline(r),
-        "published": markdown(["Method", "Trained on k1", "On all of SQuAD"], published),
+        "published": published(),
         "dev": measured(r, ["main", "choices", "splits", "full", "sweep"], BY_SENTENCE),
         "holdout": measured(r, ["holdout"], BY_SENTENCE),
         "parts": measured(r, ["parts"], BY_SENTENCE | inside),
@@ -237,9 +257,23 @@ def pictures(r: Results) -> None:
                 if runs
             }
             if len(rows) > 1:
-                title = f"{model}, {title},\nscored on SQuAD's dev set"
+                if wanted is methods:  # a line of NaN is not drawn, but keeps each method's colour
+                    blank = plot.mean_and_spread([[math.nan] * len(BUCKETS)])
+                    rows = {name: rows.get(name, blank) for name in methods}
+                title = f"Measured here: {model},\n{title}"
                 plot.draw(rows, DOCS / file, title, heat_map=wanted is trained_on)
                 break
+
+
+def published_picture() -> None:
+    """The paper tells sentence 1 from the rest, and no finer."""
+    rows = {
+        label(method): plot.mean_and_spread([f1])
+        for method, f1 in PUBLISHED_BY_SENTENCE.items()
+        if method in HEADLINE
+    }
+    title = "Published: BERT-base,\ntrained only on answers in sentence 1"
+    plot.draw(rows, DOCS / "published.png", title, ticks=["1", "later"])
 
 
 if __name__ == "__main__":
@@ -247,3 +281,4 @@ if __name__ == "__main__":
     for page, text in pages(results).items():
         page.write_bytes(text.encode())
     pictures(results)
+    published_picture()
