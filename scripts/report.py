@@ -73,6 +73,7 @@ PUBLISHED_BY_SENTENCE = {
 
 Runs = list[dict]  # the seeds of one setting
 Columns = dict[str, Callable[[Runs], str]]
+Lines = dict[str, plot.Line]
 
 
 def markdown(header: list[str], rows: list[list[str]]) -> str:
@@ -241,39 +242,38 @@ def pages(r: Results) -> dict[Path, str]:
     }
 
 
+def largest_model(r: Results, wanted: dict[str, tuple[str, dict]]) -> tuple[str, Lines]:
+    """The largest model that has two or more of the wanted runs, and their F1 by sentence."""
+    for recipe, model in MODELS.items():
+        lines = {
+            name: plot.mean_and_spread([plot.f1_by_sentence(run) for run in runs])
+            for name, setting in wanted.items()
+            if (runs := r.seeds(recipe, *setting))
+        }
+        if len(lines) > 1:
+            return model, lines
+    raise ValueError(f"no model has runs of two of these: {', '.join(wanted)}")
+
+
+def draw_methods(lines: Lines, file: str, source: str, ticks: list[str]) -> None:
+    """A missing method gets a line of NaN. It is not drawn, but the others keep their colours."""
+    blank = plot.mean_and_spread([[math.nan] * len(ticks)])
+    named = {label(method): lines.get(method, blank) for method in HEADLINE}
+    plot.draw(named, DOCS / file, f"{source},\ntrained only on answers in sentence 1", ticks=ticks)
+
+
 def pictures(r: Results) -> None:
-    """Each shows one model, named in its title: the largest that has the runs."""
-    methods: dict[str, tuple[str, dict]] = {label(m): (m, {}) for m in HEADLINE}
-    trained_on = {f"trained on {k}": ("none", {"split": k}) for k in ["k1", *SPLITS]}
-    for file, title, wanted in [
-        ("f1-by-sentence.png", "trained only on answers in sentence 1", methods),
-        ("heat-map.png", "with no remedy", trained_on),
-    ]:
-        for recipe, model in MODELS.items():
-            found = {name: r.seeds(recipe, *run) for name, run in wanted.items()}
-            rows = {
-                name: plot.mean_and_spread([plot.f1_by_sentence(run) for run in runs])
-                for name, runs in found.items()
-                if runs
-            }
-            if len(rows) > 1:
-                if wanted is methods:  # a line of NaN is not drawn, but keeps each method's colour
-                    blank = plot.mean_and_spread([[math.nan] * len(BUCKETS)])
-                    rows = {name: rows.get(name, blank) for name in methods}
-                title = f"Measured here: {model},\n{title}"
-                plot.draw(rows, DOCS / file, title, heat_map=wanted is trained_on)
-                break
+    # The paper tells sentence 1 from the rest, and no finer.
+    lines = {method: plot.mean_and_spread([f1]) for method, f1 in PUBLISHED_BY_SENTENCE.items()}
+    draw_methods(lines, "published.png", "Published: BERT-base", ["1", "later"])
 
+    model, lines = largest_model(r, {method: (method, {}) for method in HEADLINE})
+    draw_methods(lines, "f1-by-sentence.png", f"Measured here: {model}", BUCKETS)
 
-def published_picture() -> None:
-    """The paper tells sentence 1 from the rest, and no finer."""
-    rows = {
-        label(method): plot.mean_and_spread([f1])
-        for method, f1 in PUBLISHED_BY_SENTENCE.items()
-        if method in HEADLINE
-    }
-    title = "Published: BERT-base,\ntrained only on answers in sentence 1"
-    plot.draw(rows, DOCS / "published.png", title, ticks=["1", "later"])
+    splits = {f"trained on {k}": ("none", {"split": k}) for k in ["k1", *SPLITS]}
+    model, lines = largest_model(r, splits)
+    title = f"Measured here: {model},\nwith no remedy"
+    plot.draw(lines, DOCS / "heat-map.png", title, heat_map=True)
 
 
 if __name__ == "__main__":
@@ -281,4 +281,3 @@ if __name__ == "__main__":
     for page, text in pages(results).items():
         page.write_bytes(text.encode())
     pictures(results)
-    published_picture()
