@@ -7,7 +7,8 @@ python audit.py --dev mine.json --run runs/a runs/b runs/c   several, in one tab
 
 # What this file teaches: a low F1 on late answers does not prove a bias, since late answers may
 # simply be harder. To know, change the position and nothing else, and see if the answer changes.
-# Then ask whether the difference is larger than the luck of the sample.
+# Then ask whether the difference is larger than the luck of the sample. The design is that of
+# "Lost in the Middle" (Liu et al., 2023).
 #
 # Shapes:  Q questions    R runs of one setting, which differ by seed
 

@@ -305,12 +305,13 @@ class TrainingSet:
 
 
 def move(window: Window) -> Window:
-    """Ours, not the paper's: put the answer's sentence at a random place among the others.
+    """Not the paper's: put the answer's sentence at a random place among the others.
 
         A b c d   ->   A b c d,  b A c d,  b c A d  or  b c d A
 
     Then position says nothing about the answer, and there is no shortcut to unlearn. This is
-    done anew each time that a window is drawn, so each epoch sees other places.
+    done anew each time that a window is drawn, so each epoch sees other places. Reordering
+    sentences is a known idea, of which this is our variant: docs/results.md has its sources.
     """
     passage, answer = window.example.passage, window.example.answer
     assert answer is not None
@@ -339,7 +340,7 @@ def answer_sentence(example: Example) -> tuple[np.ndarray, tuple[int, int]]:
 
 
 def lineup(window: Window, training: TrainingSet, rivals: int = 3, near: int = 20) -> Window:
-    """Ours too: set the answer's sentence among sentences of its own kind.
+    """Our own: set the answer's sentence among sentences of its own kind.
 
         A b c d   ->   A X Y Z      X, Y and Z answer other training questions
 

@@ -49,6 +49,7 @@ def random_positions(mask: Tensor, positions: int = 512) -> Tensor:
     """A row of n tokens gets n distinct position ids, sorted: order survives, place does not.
 
     0 1 2 3 might become 40 41 297 463. `mask` (B, L) is True on real tokens; the ids are (B, L).
+    This departs from the paper, which says that it draws 384 ids whatever the row's length.
     """
     B, L = mask.shape
     # Sorting random numbers shuffles the ids; the first L of a shuffle are a sample.
@@ -64,13 +65,16 @@ def position_views(e_pos: Tensor, p: float, average: bool = False) -> Tensor:
     The words stay whole while their places blur. Dropout scales up what it keeps, so a view
     equals e_pos on average, and evaluation can use e_pos itself. The views are stacked along
     the first axis, (T, D) -> (VT, D), to go through the model as one doubled batch.
+
+    The paper feeds the encoder the mean of the two (eq. 6-7), but one pass cannot give two
+    distributions. So we depart from it, unless `average` asks for that mean as a third view.
     """
     # Eq. 2:  E = e_token + e_seg + dropout_p(e_pos), once for each view
     views = [F.dropout(e_pos, p), F.dropout(e_pos, p)]
     if average:
         # Eq. 6:  e*_pos = (dropout_p(e_pos) + dropout_p(e_pos)) / 2
         e_star = (views[0] + views[1]) / 2
-        # Eq. 7:  E = e_token + e_seg + e*_pos, which is a third view
+        # Eq. 7:  E* = e_token + e_seg + e*_pos, which is a third view
         views.append(e_star)
     return torch.cat(views)
 
@@ -93,8 +97,8 @@ def symmetric_kl(log_p: Tensor, log_q: Tensor) -> Tensor:
 class HierarchicalCombination(nn.Module):
     """HC: a gated sum of all the layers' outputs, in place of the last one alone.
 
-    Fine-tuning changes the top layers most, so that is where a shortcut settles. The lower ones
-    still hold the words and the grammar that pretraining gave them.
+    The paper's reason is that the layers hold meaning of different grain, so the last one alone
+    leaves some of it out.
     """
 
     def __init__(self, hidden_size: int):
@@ -103,16 +107,16 @@ class HierarchicalCombination(nn.Module):
 
     def forward(self, layers: list[Tensor], first: Tensor, row: Tensor) -> Tensor:
         """`layers` are (T, D); `first` (B,) finds each row's [CLS], `row` (T,) a token's row."""
-        # Eq. 8-9:  h_i is the output of layer i, and h_i[CLS] stands for its whole row
+        # Eq. 8:  h_i is the output of layer i, and h_i[CLS] stands for its whole row
         cls = torch.stack([h.index_select(0, first) for h in layers])  # (layers, B, D)
-        # Eq. 10:  c_i = tanh(W1 h_i[CLS] + b1)
+        # Eq. 9:  c_i = tanh(W1 h_i[CLS] + b1)
         c = torch.tanh(self.gate(cls).float())  # (layers, B, D)
-        # Eq. 11:  w_i = sigmoid(c_i), one gate for each channel, the same for all tokens of a row.
+        # Eq. 10:  w_i = sigmoid(c_i), one gate for each channel, the same for all tokens of a row.
         # tanh keeps a gate between 0.27 and 0.73, so no layer is ever switched off.
         gates = torch.sigmoid(c)  # (layers, B, D)
         h_c = torch.zeros_like(layers[0])  # (T, D)
         for w, h in zip(gates, layers, strict=True):
-            # Eq. 12:  h_c = sum_i w_i * h_i
+            # Eq. 11:  h_c = sum_i w_i * h_i
             h_c = h_c + w.index_select(0, row) * h
         return h_c
 
@@ -174,7 +178,7 @@ class Reader(nn.Module):
         # From here on all is fp32: bf16 would round a logit of 10 to the nearest 1/16.
         h = h.float()
         with torch.autocast(h.device.type, enabled=False):
-            # Eq. 13:  logits = W2 h_c + b2
+            # Eq. 12:  h_o = W2 h_c + b2. Eq. 13 adds a linear map, but two in a row are one.
             packed = self.qa_outputs(h)  # (T, 2)
         logits = layout.pad(packed).transpose(1, 2)  # (B, 2, L)
         return logits.masked_fill(~layout.mask[:, None], NEVER), h
@@ -222,6 +226,7 @@ class Objective(nn.Module):
 
         # 2. One pass over all the views. The softmax runs along a row: which token is the start?
         logits, h = self.reader(ids.repeat(V, 1), segments.repeat(V, 1), layout, e_pos)
+        # Eq. 13:  P(start), P(end) = softmax(logits)
         log_p = F.log_softmax(logits, dim=-1)  # (VB, 2, L)
 
         # 3. Mix in the prior.
@@ -235,7 +240,8 @@ class Objective(nn.Module):
 
         # 4. The cross-entropy.
         at_labels = mixed.gather(-1, labels.repeat(V, 1)[..., None]).view(V, B, 2)
-        # Eq. 14:  L_CE = -(log P(true start) + log P(true end)) / 2
+        # Eq. 14:  L_CE = -(log P(true start) + log P(true end))
+        # We depart from it by halving the sum, as Ko's code does, and halve the KL to match.
         ce = -at_labels.mean(dim=-1)  # (V, B)
         ce = ce[2] if V == 3 else ce.mean(dim=0)  # the averaged view, if any, carries it alone
 

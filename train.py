@@ -5,7 +5,8 @@
     python train.py --split k1 --debias none --no-pg --no-hc    the disease
     python train.py --split k1 --debias lm                      the paper's cure, PLM-PGHC
 
-The defaults are the paper's. If a run stops, the same command continues it.
+The recipe is the paper's, but for four departures: see docs/results.md. If a run stops, the
+same command continues it.
 """
 
 # What this file teaches: a remedy changes one of three things, which are the data, the position
@@ -87,7 +88,8 @@ class Settings:
     pos_dropout: float = flag(None, "PG's rate p (default: 0.2, or 0.4 with rp)", flags.SHARE)
     alpha: float = flag(None, "PG's weight (default: 2, or 4 with rp)", flags.NOT_NEGATIVE)
 
-    # Points that the paper leaves open. docs/results.md gives the reason for each default.
+    # --pg-average and --context-first undo two of our departures from the paper. It leaves the
+    # KL's place open. docs/results.md gives the reason for each default.
     pg_average: bool = flag(False, "eq. 6 literally: a third, averaged view carries the CE")
     kl_after_prior: bool = flag(True, "take PG's KL after the prior is mixed in, not before")
     context_first: bool = flag(False, "put the context before the question")
