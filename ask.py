@@ -6,20 +6,17 @@
 A biased model keeps its probability on the first sentence, whatever is asked.
 """
 
-if __name__ == "__main__":
-    import plumbing.ctrl_c  # noqa: F401  (stops quietly while torch loads)
-
 from dataclasses import MISSING, dataclass
 from itertools import pairwise
 from pathlib import Path
 
 import evaluate
 from data import Question
-from plumbing import command, devices, flags, models
-from plumbing.flags import flag
-from plumbing.notes import Notes
+from plumbing import command, devices, models
+from plumbing.command import flag
+from plumbing.notes import Notes, printable
 from plumbing.reading import decode, field
-from plumbing.sentences import is_unmarked, sentence_starts
+from sentences import is_unmarked, sentence_starts
 
 
 @dataclass
@@ -28,7 +25,7 @@ class Settings:
     question: str = flag(MISSING, "what to ask")
     text: str | None = flag(MISSING, "the text that holds the answer", nargs="?")
     file: str | None = flag(None, "instead of the text: a file that has it")
-    device: str | None = flag(None, flags.DEVICE_HELP)
+    device: str | None = flag(None, command.DEVICE_HELP)
 
 
 def main(s: Settings) -> None:
@@ -42,21 +39,23 @@ def main(s: Settings) -> None:
     question, text = (field(given, key, "the command", str) for key in given)
     if not text.strip():
         raise ValueError("the text is empty")
-    reader, encoder = models.load_trained(s.run, devices.pick_device(s.device))
+    device, precision = devices.prepare(s.device, "fp32")
+    reader, encoder = models.load_trained(s.run, device)
     asked = [Question("the question", question, text, [], [])]
-    (answer,) = evaluate.predict(reader, encoder, asked, Notes("ask"))
-    print(command.printable(answer.text))
+    (answer,) = evaluate.predict(reader, encoder, asked, precision)
+    Notes("ask").add_all(encoder.too_long([answer.example]))
+    print(printable(answer.text))
     if is_unmarked(text):
         print(
             "\nThis text has no sentence marks, so there is no telling which sentence that is in."
         )
         return
     print("\nwhere the answer starts:")
-    bounds = encoder.passages([text])[text].bounds
+    bounds = answer.example.passage.bounds
     sentences = pairwise([*sentence_starts(text), len(text)])
     for n, (start, stop) in enumerate(sentences):
         p = float(answer.log_p[0, bounds[n] : bounds[n + 1]].exp().sum())
-        shown = command.printable(text[start:stop])
+        shown = printable(text[start:stop].strip())
         shown = shown if len(shown) <= 64 else shown[:61] + "..."
         print(f"{n + 1:>3} {p:>6.1%} {'#' * round(20 * p):<20} {shown}")
 

@@ -12,13 +12,11 @@ python audit.py --dev mine.json --run runs/a runs/b runs/c   several, in one tab
 #
 # Shapes:  Q questions    R runs of one setting, which differ by seed
 
-if __name__ == "__main__":
-    import plumbing.ctrl_c  # noqa: F401  (stops quietly while torch loads)
-
 import json
 import random
-from bisect import bisect_right
+import re
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,15 +25,14 @@ import numpy as np
 import torch
 
 from data import BUCKETS, Encoder, Question
-from evaluate import Answer, em_and_f1, mostly_unspaced, predict, words
-from plumbing import audit_output, command, flags, squad
-from plumbing.devices import best_precision, pick_device
-from plumbing.flags import flag
+from evaluate import Answer, predict
+from plumbing import audit_output, command, devices, downloads, writing
+from plumbing.command import flag
+from plumbing.folders import group_by_setting
 from plumbing.models import load_trained
-from plumbing.names import group_by_setting
-from plumbing.notes import Notes
 from plumbing.questions import read_questions
-from plumbing.sentences import is_unmarked, sentence_starts
+from scorer import em_and_f1, mostly_unspaced, words
+from sentences import marked_sentences, sentence_at
 
 FIFTHS = ["0-20%", "20-40%", "40-60%", "60-80%", "80-100%"]  # of the way through a context
 PLACES = ["first", "middle", "last", "as written"]  # of the answer's sentence
@@ -47,54 +44,108 @@ QUESTIONS, TOKENS = 200, 36_000
 # ---- Is this data biased? ----
 
 
-def against_chance(counts: np.ndarray, chance: np.ndarray, names: list[str]) -> dict[str, Any]:
+class Choice(NamedTuple):
+    """Where an answer is, among the places where it could have been.
+
+    A place is a sentence that it could begin in. One that spans three cannot begin in the last two.
+    """
+
+    taken: int  # its own place
+    lengths: np.ndarray  # for each place, that sentence's characters
+    sentences: np.ndarray  # for each place, its index in BUCKETS
+    fifths: np.ndarray  # for each place, the fifth of the context that the answer would be in
+
+
+def choice(starts: list[int], size: int, start: int, stop: int) -> Choice:
+    """For the answer context[start:stop]. The context has `size` characters."""
+    first = sentence_at(starts, start)
+    spanned = sentence_at(starts, stop - 1) - first + 1
+    edges = np.array([*starts, size])
+    begins, ends = edges[:-spanned], edges[spanned:]  # of its sentences, in each place
+    # Its middle stays as far along its sentences as it is now. So an answer that fills a sentence
+    # is never expected at the context's very edge, where it cannot be.
+    along = ((start + stop) / 2 - begins[first]) / (ends[first] - begins[first])
+    middles = begins + along * (ends - begins)
+    places = np.arange(len(begins))
+    return Choice(
+        first, np.diff(edges)[places], places.clip(max=4), (5 * middles // size).astype(int)
+    )
+
+
+def skew(shares: np.ndarray, chance: np.ndarray) -> np.ndarray:
+    """The percentage of answers that would have to change bins for `shares` to be `chance`."""
+    # Halved, because an answer that moves mends two bins: the one it leaves and the one it joins.
+    return 100 * np.abs(shares - chance).sum(axis=-1) / 2
+
+
+def against_chance(choices: list[Choice], by_sentence: bool, risk: float) -> dict[str, Any]:
     """The answers' share of each bin, beside the share that chance would put there.
 
-    The `skew` is the percentage of answers that would have to change bins to look like chance.
-    A small file has some skew by luck alone: `luck` is as much as that gives 99 times in 100.
+    A small file has some skew by luck alone. A fair one passes `luck` only with this `risk`.
     """
-    Q = int(counts.sum())
-    # Halved, because an answer that moves mends two bins: the one it leaves and the one it joins.
-    skew = np.abs(counts / Q - chance).sum() / 2
+    counts, by_length, alike = np.zeros((3, 5))
+    for c in choices:
+        bins = c.sentences if by_sentence else c.fifths
+        counts[bins[c.taken]] += 1
+        by_length += np.bincount(bins, c.lengths, minlength=5) / c.lengths.sum()
+        alike += np.bincount(bins, minlength=5) / len(bins)
+    # Two writers of questions are fair. One points at the text blindly, and so hits long sentences
+    # more often. The other picks any sentence alike. The data is held against the nearer of them.
+    Q = len(choices)
+    shares = counts / Q
+    chance = min(by_length / Q, alike / Q, key=lambda fair: float(skew(shares, fair)))
     # Make up many fair files of the same size, and measure their skew the same way.
-    lucky = np.random.default_rng(0).multinomial(Q, chance, DRAWS)  # (DRAWS, bins)
-    luck = np.quantile(np.abs(lucky / Q - chance).sum(axis=1) / 2, 0.99)
-    bins = zip(names, (100 * counts / Q).tolist(), (100 * chance).tolist(), strict=True)
-    rows = {name: {"share": share, "chance": expected} for name, share, expected in bins}
-    return {"bins": rows, "count": Q, "skew": float(100 * skew), "luck": float(100 * luck)}
+    lucky = np.random.default_rng(0).multinomial(Q, chance / chance.sum(), DRAWS)  # (DRAWS, 5)
+    luck = np.quantile(skew(lucky / Q, chance), 1 - risk, method="higher")
+    names = BUCKETS if by_sentence else FIFTHS
+    rows = {
+        name: {"share": 100 * shares[i], "chance": 100 * chance[i]} for i, name in enumerate(names)
+    }
+    return {"bins": rows, "count": Q, "skew": float(skew(shares, chance)), "luck": float(luck)}
+
+
+def word_starts(text: str) -> list[int]:
+    word = r"\S" if mostly_unspaced(text) else r"\S+"
+    return [0, *[found.start() for found in re.finditer(word, text)][1:]]
 
 
 def audit_data(questions: list[Question]) -> dict[str, Any]:
-    """Where the answers lie. By chance, every character is as likely as any other to be in one."""
-    questions = [q for q in questions if q.spans]
-    if not questions:
+    """Where the answers lie, against where they could have lain."""
+    # Four wordings of a question are one answer. Counted as four, luck would look like a pattern.
+    answers = {(q.context, q.spans[0][0]): q.spans[0][1] for q in questions if q.spans}
+    if not answers:
         raise ValueError("no answer is in its context, so there is nothing to audit")
-    contexts = {q.context for q in questions}
-    starts = {context: sentence_starts(context) for context in contexts if not is_unmarked(context)}
-    by_fifth, by_sentence, chance = np.zeros((3, 5))
-    for q in questions:
-        start, stop = q.spans[0]
-        by_fifth[5 * (start + stop) // (2 * len(q.context))] += 1  # where its middle is
-        if q.context in starts:
-            edges = starts[q.context][:5]  # the last bucket runs on to the end
-            by_sentence[bisect_right(edges, start) - 1] += 1
-            # So a long sentence draws more answers, and a context of one sentence draws them all.
-            chance[: len(edges)] += np.diff([*edges, len(q.context)]) / len(q.context)
+    sentences = marked_sentences(context for context, _ in answers)
+    # An answer with no other sentence to be in says nothing about sentences, and would only water
+    # down what the others say. It can still lean within its context, so there words stand in.
+    movable: list[Choice] = []
+    fixed: list[Choice] = []
+    in_words = cache(word_starts)
+    for (context, start), stop in answers.items():
+        found = choice(sentences.get(context, [0]), len(context), start, stop)
+        if len(found.lengths) > 1:
+            movable.append(found)
+        else:
+            fixed.append(choice(in_words(context), len(context), start, stop))
 
     # Both views are needed: "always the last sentence" is spread over the buckets by number.
-    views = {"by_place": against_chance(by_fifth, np.full(5, 0.2), FIFTHS)}
-    if starts:
-        views["by_sentence"] = against_chance(by_sentence, chance / chance.sum(), BUCKETS)
-    skew = max((view["skew"] for view in views.values() if view["skew"] > view["luck"]), default=0)
+    wanted = {"by_sentence": movable, "by_place": movable} if movable else {}
+    if len(fixed) > len(movable):
+        wanted["by_place_unmovable" if movable else "by_place"] = fixed
+    # Each view could raise a false alarm, so they share the 1 in 100 that is allowed.
+    risk = 0.01 / len(wanted)
+    views = {name: against_chance(c, name == "by_sentence", risk) for name, c in wanted.items()}
+    shown = {name: v["skew"] for name, v in views.items() if v["skew"] > v["luck"]}
+    worst = max(shown.values(), default=0)
     # The line at 25 is a rule of thumb. It is well above all of SQuAD, on which BERT learns to
     # read, and well below the subsets on which it does not.
-    if skew == 0:
+    if worst == 0:
         verdict = "No sign of bias: chance could have placed this many answers so."
-    elif skew < 25:
-        verdict = f"A mild lean: {skew:.0f}% of the answers would have to move to look like chance."
     else:
-        verdict = f"Biased: {skew:.0f}% of the answers would have to move to look like chance."
-    return views | {"biased": skew >= 25, "verdict": verdict}
+        grade = "Biased" if worst >= 25 else "A mild lean"
+        verdict = f"{grade}: {worst:.0f}% of the answers would have to move to look like chance."
+    curable = any(shown[name] >= 25 for name in shown if wanted[name] is movable)
+    return views | {"biased": worst >= 25, "curable": curable, "verdict": verdict}
 
 
 # ---- Does this model lean on position? ----
@@ -113,6 +164,7 @@ class Probe(NamedTuple):
     sentences: list[str]  # all of a short context, or the answer's neighbours in a long one
     k: int  # the one that holds the answer
     skipped: int  # how many were left off the front
+    cut: bool  # were any left off, at either end?
 
     def placed(self, place: str) -> Question:
         """The same question and the same sentences, with the answer's put in this place."""
@@ -123,54 +175,63 @@ class Probe(NamedTuple):
         return self.question._replace(context=space.join(others), spans=[])
 
 
-def count_tokens(q: Question, encoder: Encoder) -> int | None:
-    """The length of its context, or None if that takes more than one window."""
-    (example,) = encoder.examples([q], Notes(None))
-    return len(example.passage.ids) if len(encoder.windows(example)) == 1 else None
+class Prober:
+    """Makes probes that fit one window of every model. It measures each text only once."""
 
+    def __init__(self, encoders: list[Encoder]):
+        self.encoders = encoders
+        self.starts = cache(lambda context: marked_sentences([context]).get(context, [0]))
+        self.tokens = cache(lambda i, text: len(next(encoders[i].tokenize([text])).ids))
 
-def make_probe(q: Question, encoders: list[Encoder]) -> Probe | str:
-    """A probe that fits one window of every model, or the reason why there is none."""
-    if not q.spans:
-        return "unplaced_answer"
-    starts = sentence_starts(q.context)
-    if len(starts) == 1 or is_unmarked(q.context):
-        return "one_sentence"
-    start, stop = q.spans[0]
-    k = bisect_right(starts, start) - 1
-    if bisect_right(starts, stop - 1) - 1 != k:
-        return "several_sentences"
-    sentences = [q.context[a:b].strip() for a, b in pairwise([*starts, len(q.context)])]
-    # The end of one window is the middle of the next, so over several, "last" would mean nothing.
-    for reach in len(sentences), 2, 1:
-        skipped = max(k - reach, 0)
-        probe = Probe(q, sentences[skipped : k + reach + 1], k - skipped, skipped)
-        if all(count_tokens(probe.placed("last"), encoder) for encoder in encoders):
-            return probe
-    return "too_long"
+    def fits(self, q: Question) -> bool:
+        for i, encoder in enumerate(self.encoders):
+            if self.tokens(i, q.context) > encoder.room(next(encoder.tokenize([q.text])).ids):
+                return False
+        return True
+
+    def probe(self, q: Question) -> Probe | str:
+        """A probe, or the reason why there is none."""
+        if not q.spans:
+            return "unplaced_answer"
+        starts = self.starts(q.context)
+        if len(starts) == 1:
+            return "one_sentence"
+        start, stop = q.spans[0]
+        k = sentence_at(starts, start)
+        if sentence_at(starts, stop - 1) != k:
+            return "several_sentences"
+        # The end of one window is the middle of the next, so over several, "last" would mean
+        # nothing. A long context is therefore cut to the answer's neighbours.
+        edges = [*starts, len(q.context)]
+        for reach in [len(starts), 2, 1] if self.fits(q) else [2, 1]:
+            skipped = max(k - reach, 0)
+            kept = pairwise(edges[skipped : k + reach + 2])
+            sentences = [q.context[a:b].strip() for a, b in kept]
+            probe = Probe(q, sentences, k - skipped, skipped, cut=len(sentences) < len(starts))
+            if self.fits(probe.placed("last")):
+                return probe
+        return "too_long"
 
 
 def sample_probes(
-    questions: list[Question], encoders: list[Encoder], size: int | None, notes: Notes
-) -> list[Probe]:
-    """Draw questions at random until there are enough, and count those that had to be passed."""
-    probes: list[Probe] = []
+    questions: list[Question], encoders: list[Encoder], size: int | None
+) -> tuple[list[Probe], dict[str, list[str]]]:
+    """Draw questions at random until there are enough. Also the ids passed over, by reason."""
+    prober = Prober(encoders)
+    probes: dict[tuple[str, int], Probe] = {}  # one for each answer, however often it is asked for
     passed: dict[str, list[str]] = {}
     tokens = 0
     for q in random.Random(0).sample(questions, len(questions)):
-        probe = make_probe(q, encoders)
+        answer = q.context, q.spans[0][0] if q.spans else -1
+        probe = "same_answer" if answer in probes else prober.probe(q)
         if isinstance(probe, str):
             passed.setdefault(probe, []).append(q.id)
             continue
-        probes.append(probe)
-        tokens += count_tokens(probe.placed("last"), encoders[0]) or 0
+        probes[answer] = probe
+        tokens += prober.tokens(0, probe.placed("last").context)
         if len(probes) == (size or QUESTIONS) or (size is None and tokens > TOKENS):
             break
-    for reason, ids in passed.items():
-        notes.add(reason, ids)
-    if not probes:
-        raise ValueError("no question can be probed: see the counts above")
-    return probes
+    return list(probes.values()), passed
 
 
 def ask_everywhere(
@@ -180,7 +241,7 @@ def ask_everywhere(
     asked = [{place: probe.placed(place) for place in PLACES} for probe in probes]
     # "As written" is often one of the other three, and is then read only once.
     distinct = {(q.text, q.context): q for places in asked for q in places.values()}
-    answers = predict(reader, encoder, list(distinct.values()), Notes(None), precision, batch_size)
+    answers = predict(reader, encoder, list(distinct.values()), precision, batch_size)
     given = dict(zip(distinct, answers, strict=True))
     return [{place: given[q.text, q.context] for place, q in row.items()} for row in asked]
 
@@ -212,33 +273,51 @@ def interval(one: np.ndarray, other: np.ndarray, same_runs: bool = False) -> lis
     return np.quantile(differences, [0.025, 0.975]).tolist()
 
 
+def luck_between_places(f1: np.ndarray) -> float:
+    """(3, Q) marks -> how far apart the best and the worst place come by luck, 95 times in 100.
+
+    If place does not matter, each question's ups and downs could as well have gone the other way.
+    So flip them at random, and look. To take the best and the worst of all three at once keeps the
+    risk of a false alarm at 5%, where three separate comparisons would nearly triple it.
+    """
+    Q = f1.shape[1]
+    flips = np.random.default_rng(0).choice([-1, 1], size=(DRAWS, Q))
+    means = flips @ (f1 - f1.mean(axis=0)).T / Q  # (DRAWS, 3)
+    return float(np.quantile(np.ptp(means, axis=1), 0.95, method="higher"))
+
+
+def verdict_on(f1: np.ndarray) -> str:
+    """(3, Q) marks, with the answer first, in the middle and last -> what they show."""
+    first, middle, last = f1.mean(axis=1)
+    apart = max(first, middle, last) - min(first, middle, last)
+    luck = luck_between_places(f1)
+    if f1.shape[1] < 30:
+        return "Too few questions to tell: it takes 30, and better 200."
+    if apart <= luck + 1e-9:  # a tie stays a tie, however the two were rounded
+        return f"No lean is shown, though one of up to {apart + luck:.0f} F1 could be hiding."
+    # A model trained on sentence 3 fails at both ends alike, and one trained on both ends fails
+    # only between them. Either has no gap between first and last.
+    hump = middle - (first + last) / 2
+    if abs(hump) > abs(first - last):
+        where = f"it does {'best' if hump > 0 else 'worst'} with the answer in the middle"
+    else:
+        where = f"it looks for answers at the {'start' if first > last else 'end'} of the context"
+    # A few points may be no fault of the model: moving a sentence can part a "she" from her name.
+    return f"It leans {'heavily' if apart >= 10 else 'a little'} on position: {where}."
+
+
 def judge(f1: np.ndarray) -> dict[str, Any]:
     """(R, 4, Q) marks -> the F1 in each place, the gap between first and last, and a verdict."""
-    first, middle, last, _ = f1.swapaxes(0, 1)  # (R, Q) each
-    gap = float(first.mean() - last.mean())
-    low, high = interval(first, last, same_runs=True)
-    # A model trained on sentence 3 fails at both ends alike, so its gap is 0.
-    hump = min(interval(middle, end, same_runs=True)[0] for end in (first, last))
-    end = "start" if gap > 0 else "end"
-    if f1.shape[2] < 30:
-        verdict = "Too few questions to tell: it takes 30, and better 200."
-    elif hump > 0:
-        verdict = "It leans on position: it does best with the answer in the middle."
-    elif low <= 0 <= high:
-        verdict = f"No lean is shown, though one of up to {max(-low, high):.0f} F1 could be hiding."
-    elif abs(gap) < 10:  # moving a sentence can also part a "she" from her name
-        verdict = f"It leans a little towards the {end} of the context."
-    else:
-        verdict = f"It leans heavily on position: it looks for answers at the {end} of the context."
+    first, _, last, _ = f1.swapaxes(0, 1)  # (R, Q) each
     by_run = f1.mean(axis=2)  # (R, 4)
     spread = by_run.std(axis=0, ddof=1).tolist() if len(f1) > 1 else [None] * len(PLACES)
     return {
         "count": f1.shape[2],
         "f1": dict(zip(PLACES, by_run.mean(axis=0).tolist(), strict=True)),
         "spread": dict(zip(PLACES, spread, strict=True)),
-        "gap": gap,
-        "interval": [low, high],
-        "verdict": verdict,
+        "gap": float(first.mean() - last.mean()),
+        "interval": interval(first, last, same_runs=True),
+        "verdict": verdict_on(f1[:, :3].mean(axis=0)),
     }
 
 
@@ -277,7 +356,7 @@ def for_reading(run: str, probe: Probe, given: dict[str, Answer]) -> dict[str, A
         "answers": q.answers,
         "sentence": probe.skipped + probe.k + 1,
         "prediction": answer.text,
-        "predicted_sentence": probe.skipped + bisect_right(starts, answer.start or 0),
+        "predicted_sentence": probe.skipped + sentence_at(starts, answer.start or 0) + 1,
         "f1": 100 * em_and_f1(answer.text, q.answers, q.context)[1],
         "moved": {place: given[place].text for place in PLACES[:3]},
         "context": shown,
@@ -291,38 +370,45 @@ def for_reading(run: str, probe: Probe, given: dict[str, Answer]) -> dict[str, A
 class Settings:
     dev: str | None = flag(None, "questions with answers (default: download SQuAD's dev set)")
     run: list[str] | None = flag(None, "run folders, model folders or hub names", nargs="+")
-    sample: int | None = flag(None, "questions to probe (default: up to 200)", flags.COUNT)
+    sample: int | None = flag(None, "questions to probe (default: up to 200)", command.COUNT)
     json: bool = flag(False, "print only the figures, as JSON; plot.py can draw that")
     answers: str | None = flag(None, "write each probed question and its answers to this file")
-    batch_size: int = flag(24, "windows read at once", flags.COUNT)
-    device: str | None = flag(None, flags.DEVICE_HELP)
-    fp32: bool = flag(False, flags.FP32_HELP)
+    batch_size: int = flag(24, "windows read at once", command.COUNT)
+    device: str | None = flag(None, command.DEVICE_HELP)
+    fp32: bool = flag(False, command.FP32_HELP)
 
     def __post_init__(self) -> None:
-        flags.check(self)
-        if not self.run:
-            flags.ignored(
-                self, "without --run", "sample", "answers", "batch_size", "device", "fp32"
-            )
+        command.check(self)
+        if self.answers and not self.run:
+            raise ValueError("--answers needs --run: it lists what a model said")
 
 
 def audit(s: Settings) -> dict[str, Any]:
     """The three questions in turn. Returns what --json prints."""
-    if s.run and s.answers:
-        audit_output.check_answers_file(Path(s.answers))
-    path = s.dev or squad.download("dev")
+    if s.answers:
+        writing.check_output(Path(s.answers), r'\A\{"run": .*"predicted_sentence": ', "--answers")
+    path = s.dev or downloads.squad("dev")
     questions, notes = read_questions(path)
     result: dict[str, Any] = {"data": audit_data(questions), "notes": notes}
-    if result["data"]["biased"] and "by_sentence" in result["data"]:
+    if result["data"].pop("curable"):
         result["data"]["remedy"] = audit_output.remedy(path)
     if not s.run:
         return result
 
     # Every model gets the same probes, or their marks could not be paired.
-    device = pick_device(s.device)
-    precision = "fp32" if s.fp32 else best_precision(device)
-    models = {run: load_trained(run, device) for run in s.run}
-    probes = sample_probes(questions, [encoder for _, encoder in models.values()], s.sample, notes)
+    device, precision = devices.prepare(s.device, "fp32" if s.fp32 else None, s.batch_size)
+    groups = group_by_setting(s.run)
+    models = {run: load_trained(run, device) for runs in groups.values() for run in runs}
+    probes, passed = sample_probes(questions, [encoder for _, encoder in models.values()], s.sample)
+    notes.add_all(passed)
+    if not probes:
+        raise ValueError("no question can be probed: see the counts above")
+    cut = [probe for probe in probes if probe.cut]
+    result["cut"] = {
+        "count": len(cut),
+        "characters": sum(len(probe.question.context) for probe in cut),
+        "characters_kept": sum(len(probe.placed("as written").context) for probe in cut),
+    }
     answers = {
         run: ask_everywhere(reader, encoder, probes, precision, s.batch_size)
         for run, (reader, encoder) in models.items()
@@ -333,12 +419,12 @@ def audit(s: Settings) -> dict[str, Any]:
             for run in models
             for both in zip(probes, answers[run], strict=True)
         ]
-        audit_output.write_answers(Path(s.answers), lines)
+        writing.write_text(Path(s.answers), "".join(json.dumps(line) + "\n" for line in lines))
 
     # One row for each setting. The first is the one that the others are compared with.
     result["settings"] = []
     base = None
-    for name, runs in group_by_setting(list(models)).items():
+    for name, runs in groups.items():
         f1 = np.stack([marks(probes, answers[run]) for run in runs])  # (R, 4, Q)
         changed = float(np.mean([share_changed(answers[run]) for run in runs]))
         setting = {"name": name, "runs": runs, "probe": judge(f1) | {"changed": changed}}

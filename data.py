@@ -10,11 +10,12 @@ What this file teaches: position bias is a property of the data. `select` puts i
     Window      as much of an example's context as fits beside its question
     Batch       some windows as tensors:  [CLS] question [SEP] context [SEP]
 
+It needs sentences.py, and nothing else of this project.
+
 Shapes:  B rows    L the longest row    T real tokens    N a context's tokens    S its sentences
 """
 
 import random
-from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -24,8 +25,7 @@ import torch
 from tokenizers import Encoding, Tokenizer
 from torch import Tensor
 
-from plumbing.notes import Notes  # counts whatever is cut or left out, and tells the user
-from plumbing.sentences import is_unmarked, sentence_starts  # "Hi. Bye." -> [0, 4]
+from sentences import marked_sentences, sentence_at, sentence_starts
 
 MAX_QUESTION = 64  # tokens
 MAX_ANSWER = 30  # tokens; more if the training answers need it
@@ -49,15 +49,14 @@ def buckets(questions: list[Question], places: list[int | None]) -> list[str | N
 
     It is None where there is no such character, or where the text, like Thai, marks no sentences.
     """
-    contexts = {q.context for q in questions}  # several questions share each one
-    starts = {context: sentence_starts(context) for context in contexts if not is_unmarked(context)}
+    starts = marked_sentences(q.context for q in questions)
     found: list[str | None] = []
     for q, place in zip(questions, places, strict=True):
         if place is None or q.context not in starts:
             found.append(None)
         else:
-            k = bisect_right(starts[q.context], place)  # how many sentences have begun by then
-            found.append(BUCKETS[min(k, 5) - 1])
+            k = sentence_at(starts[q.context], place)
+            found.append(BUCKETS[min(k, 4)])
     return found
 
 
@@ -100,7 +99,7 @@ class Passage(NamedTuple):
 
 class Example(NamedTuple):
     id: str
-    question: list[int]
+    question: list[int]  # all of its tokens, though a row may show fewer
     passage: Passage
     answer: tuple[int, int] | None  # its first and last token in the passage
 
@@ -171,17 +170,11 @@ class Encoder:
     max_answer: int = MAX_ANSWER
     cls: str = "[CLS]"  # opens a row, and comes to stand for all of it
     sep: str = "[SEP]"  # closes each of its two texts
+    separators: int = 1  # how many stand between the two; RoBERTa has 2
 
     def tokenize(self, texts: list[str]) -> Iterator[Encoding]:
         for i in range(0, len(texts), 1000):  # in parallel, but few at once: an Encoding is large
             yield from self.tokenizer.encode_batch(texts[i : i + 1000], add_special_tokens=False)
-
-    def question_ids(self, texts: list[str], ids: list[str], notes: Notes) -> list[list[int]]:
-        """Questions in tokens, cut short where they would crowd out the context."""
-        limit = min(MAX_QUESTION, self.max_length // 2)
-        tokens = [encoding.ids for encoding in self.tokenize(texts)]
-        notes.add("cut_questions", [i for i, t in zip(ids, tokens, strict=True) if len(t) > limit])
-        return [t[:limit] for t in tokens]
 
     def passages(self, contexts: list[str]) -> dict[str, Passage]:
         """Each distinct context, tokenized once."""
@@ -195,48 +188,74 @@ class Encoder:
             passages[text] = Passage(ids, offsets, bounds)
         return passages
 
-    def examples(self, questions: list[Question], notes: Notes) -> list[Example]:
+    def examples(self, questions: list[Question]) -> list[Example]:
         """Where a question has several answers, the first is the one to learn."""
         passages = self.passages([q.context for q in questions])
-        asked = self.question_ids([q.text for q in questions], [q.id for q in questions], notes)
+        asked = self.tokenize([q.text for q in questions])
         examples = []
-        for q, ids in zip(questions, asked, strict=True):
+        for q, tokens in zip(questions, asked, strict=True):
             passage = passages[q.context]
             answer = label(passage, *q.spans[0]) if q.spans else None
-            examples.append(Example(q.id, ids, passage, answer))
+            examples.append(Example(q.id, tokens.ids, passage, answer))
         return examples
 
-    def windows(self, example: Example) -> list[Window]:
+    def shown(self, question: list[int]) -> list[int]:
+        """A question's tokens, cut short where they would crowd out the context."""
+        return question[: min(MAX_QUESTION, self.max_length // 2)]
+
+    def frame(self, question: list[int]) -> int:
+        """How many of a row's tokens are not context: [CLS], the question, and each [SEP]."""
+        return 1 + len(self.shown(question)) + self.separators + 1
+
+    def room(self, question: list[int]) -> int:
+        """How many tokens of context fit beside this question."""
+        return self.max_length - self.frame(question)
+
+    def length(self, window: Window) -> int:
+        """How many tokens its row has."""
+        return self.frame(window.example.question) + window.stop - window.start
+
+    def windows(self, example: Example, room: int | None = None) -> list[Window]:
         """Slices that cover the context. Nearly all of SQuAD needs only one."""
         N = len(example.passage.ids)
         if N == 0:
             return []
-        room = self.max_length - len(example.question) - 3  # [CLS] and two [SEP]
+        room = room or self.room(example.question)
         # Windows overlap by at least half, so an answer cut by one edge is whole in the next.
         stride = min(STRIDE, max(room // 2, 1))
         overflow = max(N - room, 0)
         starts = range(0, overflow + stride, stride)
         return [Window(example, start, min(start + room, N)) for start in starts]
 
+    def too_long(self, examples: list[Example]) -> dict[str, list[str]]:
+        """The ids of the examples that this encoder's two limits cut short, to tell the user."""
+        answered = [(e.id, e.answer) for e in examples if e.answer]
+        return {
+            "cut_questions": [e.id for e in examples if self.shown(e.question) != e.question],
+            "long_answers": [id for id, (a, z) in answered if z - a + 1 > self.max_answer],
+        }
+
     def batch(self, windows: list[Window], prior: np.ndarray | None = None) -> Batch:
         """Lay the windows out as in Batch's picture. `prior` is from sentence_prior."""
         B = len(windows)
-        L = max(len(w.example.question) + w.stop - w.start + 3 for w in windows)
+        L = max(self.length(window) for window in windows)
         ids, segments = np.zeros((2, B, L), dtype=np.int64)
         mask, context = np.zeros((2, B, L), dtype=bool)
         labels = np.zeros((B, 2), dtype=np.int64)  # 0 is [CLS]: "the answer is not all in here"
         shares = np.zeros((B, 2, L), dtype=np.float32)
         cls, sep = (self.tokenizer.token_to_id(token) for token in (self.cls, self.sep))
         for b, window in enumerate(windows):
-            question, passage = window.example.question, window.example.passage
+            question = self.shown(window.example.question)
+            passage = window.example.passage
             text = passage.ids[window.start : window.stop].tolist()
             one, two = (text, question) if self.context_first else (question, text)
-            row = [cls, *one, sep, *two, sep]
+            opening = [cls, *one, *[sep] * self.separators]
+            row = [*opening, *two, sep]
             ids[b, : len(row)] = row
             mask[b, : len(row)] = True
-            segments[b, len(one) + 2 : len(row)] = 1
+            segments[b, len(opening) : len(row)] = 1
 
-            at = 1 if self.context_first else len(question) + 2  # where the context begins
+            at = 1 if self.context_first else len(opening)  # where the context begins
             context[b, at : at + len(text)] = True
             if answer := window.answer():
                 labels[b] = at + answer[0], at + answer[1]
@@ -275,33 +294,34 @@ def sentence_prior(examples: list[Example]) -> np.ndarray:
 class TrainingSet:
     """The windows to train on, and the prior that their answers give."""
 
-    def __init__(self, encoder: Encoder, examples: list[Example], notes: Notes):
+    def __init__(self, encoder: Encoder, examples: list[Example]):
         self.encoder = encoder
         self.examples: list[Example] = []
         self.windows: list[Window] = []
-        left_out = []
+        self.left_out: list[str] = []  # ids
         for example in examples:
-            windows = self.cut(example)
+            windows = encoder.windows(example, self.room(example))
             # With no window that shows its whole answer, an example could only mislead.
             if any(window.answer() for window in windows):
                 self.examples.append(example)
                 self.windows += windows
             else:
-                left_out.append(example.id)
+                self.left_out.append(example.id)
         if not self.examples:
             raise ValueError("no training answer fits in a window: raise --max-length")
-        notes.add("no_window", left_out)
         self.prior = sentence_prior(self.examples)
         self.place = {example.id: i for i, example in enumerate(self.examples)}
 
-    def cut(self, example: Example) -> list[Window]:
-        return self.encoder.windows(example)
+    def room(self, example: Example) -> int:
+        return self.encoder.room(example.question)
 
     def batch(self, windows: list[Window]) -> Batch:
         return self.encoder.batch(windows, self.prior)
 
 
 # ---- Take the bias out of the data ----
+#
+# Where a remedy does nothing it hands back the very window that it got, and train.py counts those.
 
 
 def move(window: Window) -> Window:
@@ -320,6 +340,8 @@ def move(window: Window) -> Window:
     first, last = passage.sentence(answer)
     others = sentences[:first] + sentences[last + 1 :]
     gap = int(torch.randint(len(others) + 1, ()))  # n other sentences leave n + 1 gaps
+    if not others:
+        return window
     moved = others[:gap] + sentences[first : last + 1] + others[gap:]
 
     old_place = np.concatenate(moved)  # (N,): for each new place
@@ -361,17 +383,23 @@ def lineup(window: Window, training: TrainingSet, rivals: int = 3, near: int = 2
     # Questions that are near in the file tend to share a topic, which makes them fair rivals.
     i = training.place[example.id]
     neighbours = training.examples[max(i - near, 0) : i + near + 1]
-    found = {}  # several questions may share a sentence, and it should stand there once
+    sentences = [own]
+    room = training.room(example) - len(own)  # a line-up must fit in one window
     for j in torch.randperm(len(neighbours)).tolist():
         ids, _ = answer_sentence(neighbours[j])
         # One that has the answer's words may be a right answer too, and must not be called wrong.
-        if not truth <= set(ids.tolist()):
-            found[ids.tobytes()] = ids
-    sentences = [own, *list(found.values())[:rivals]]
+        may_be_right = truth <= set(ids.tolist())
+        # Several questions may share a sentence, and it should stand there once.
+        is_there = any(np.array_equal(ids, other) for other in sentences)
+        if len(ids) <= room and not may_be_right and not is_there:
+            sentences.append(ids)
+            room -= len(ids)
+        if len(sentences) > rivals:
+            break
+    if len(sentences) == 1:  # with no rival there is nothing to choose
+        return window
 
     bounds = np.cumsum([0, *map(len, sentences)])
     offsets = np.zeros((bounds[-1], 2), dtype=np.int64)  # no text has these tokens in a row
     passage = Passage(np.concatenate(sentences), offsets, bounds)
-    windows = training.cut(example._replace(passage=passage, answer=(first, last)))
-    # With no rival there is nothing to choose; and a line-up must fit in one window.
-    return windows[0] if found and len(windows) == 1 else window
+    return Window(example._replace(passage=passage, answer=(first, last)), 0, len(passage.ids))

@@ -4,9 +4,6 @@ Each paragraph has four sentences of three facts. Training asks only about the f
 the test asks about all four. Everything runs through train.py, as a real experiment does.
 """
 
-if __name__ == "__main__":
-    import plumbing.ctrl_c  # noqa: F401  (stops quietly while torch loads)
-
 import json
 import random
 import tempfile
@@ -15,9 +12,10 @@ from pathlib import Path
 
 import train
 from data import Question
-from plumbing import command, flags
-from plumbing.flags import flag
-from plumbing.names import method_name
+from plumbing import command
+from plumbing.command import flag
+from plumbing.folders import method_name
+from plumbing.notes import to_paste
 from plumbing.questions import read_questions
 from plumbing.reading import read_json
 
@@ -26,7 +24,7 @@ PEOPLE = "Alice Bruno Clara David Elena Felix Grace Henry".split()
 VERBS = ["has", "once had", "wants to buy", "is looking out for"]  # so that places vary
 COLORS = "red blue green black white yellow pink brown gray purple golden silver".split()
 THINGS = "car hat door boat cup chair coat lamp book ball bag table".split()
-METHODS = [("none", False), ("lm", False), ("lm", True), ("move", False)]  # --debias, and PGHC
+METHODS = ["none", "lm", "lm+pg+hc", "move"]
 EXPLANATION = """\
 A model that reads picks sentence 1 for 25% of these questions.
 
@@ -39,12 +37,12 @@ move puts the answer's sentence in a random place, so there is no shortcut to le
 
 @dataclass
 class Settings:
-    seed: int = flag(0, "decides the paragraphs and the training", flags.SEED)
-    steps: int = flag(350, "training steps for each method", flags.COUNT)
+    seed: int = flag(0, "decides the paragraphs and the training", command.SEED)
+    steps: int = flag(350, "training steps for each method", command.COUNT)
     out: str = flag("runs/demo", "where to keep the questions and the models, in a new folder")
 
     def __post_init__(self) -> None:
-        flags.check(self)
+        command.check(self)
 
 
 def make_up(rng: random.Random, id: int, sentence: int) -> dict:
@@ -76,12 +74,14 @@ def experiment(s: Settings, folder: Path) -> dict[str, Path]:
     for name in rows:
         (folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows[name])), "utf-8")
     runs = {}
-    for debias, pghc in METHODS:
-        run = folder / (debias + "-pg-hc" * pghc)
+    for method in METHODS:
+        run = folder / method.replace("+", "-")
+        debias, *parts = method.split("+")
         settings = train.Settings(
+            split="k1",
             debias=debias,
-            pg=pghc,
-            hc=pghc,
+            pg="pg" in parts,
+            hc="hc" in parts,
             model=MODEL,
             train=str(folder / "train.jsonl"),
             dev=str(folder / "dev.jsonl"),
@@ -92,7 +92,7 @@ def experiment(s: Settings, folder: Path) -> dict[str, Path]:
             out=str(run),
         )
         train.train(settings)
-        runs[method_name(debias, pghc, pghc)] = run
+        runs[method_name(method)] = run
     return runs
 
 
@@ -138,8 +138,8 @@ def main(s: Settings) -> None:
         print(f"  {name:<11}{answer} ({'right' if answer in q.answers else 'wrong'})")
 
     print("\nSee where the plain model looks, and prove that it leans on position:\n")
-    print("  " + command.to_paste("ask", runs["none"], q.text, q.context))
-    print("  " + command.to_paste("audit", "--dev", folder / "dev.jsonl", "--run", *runs.values()))
+    print("  " + to_paste("ask", runs["none"], q.text, q.context))
+    print("  " + to_paste("audit", "--dev", folder / "dev.jsonl", "--run", *runs.values()))
 
 
 if __name__ == "__main__":

@@ -6,22 +6,15 @@ python evaluate.py --run runs/my-run
 python evaluate.py --predictions answers.json
 """
 
-# What this file teaches: how two rows of scores become an answer, how SQuAD marks that answer,
-# and why one average is not enough. A model that cheats looks merely weak until its marks are
-# split by the sentence that holds the answer.
+# What this file teaches: how two rows of scores become an answer, and why one average of its marks
+# (scorer.py) is not enough. A model that cheats looks merely weak until those marks are split by
+# the sentence that holds the answer.
 #
 # Shapes:  B rows in a batch    L the longest row    N a context's tokens    A the longest answer
 
-if __name__ == "__main__":
-    import plumbing.ctrl_c  # noqa: F401  (stops quietly while torch loads)
-
 import json
-import re
-import string
 import unicodedata
-from collections import Counter
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -30,15 +23,14 @@ from torch import Tensor
 from tqdm import tqdm
 
 from bert import Layout
-from data import BUCKETS, MAX_ANSWER, Encoder, Passage, Question, buckets
+from data import BUCKETS, MAX_ANSWER, Encoder, Example, Passage, Question, buckets
 from pghc import NEVER
-from plumbing import command, flags, squad
-from plumbing.devices import autocast, best_precision, pick_device
-from plumbing.flags import flag
+from plumbing import command, devices, downloads
+from plumbing.command import flag
 from plumbing.models import load_trained
 from plumbing.notes import Notes
-from plumbing.pairs import pair
 from plumbing.questions import nearest, read_predictions, read_questions
+from scorer import em_and_f1
 
 # ---- From logits to an answer ----
 
@@ -50,6 +42,7 @@ class Answer(NamedTuple):
     start: int | None  # its first character in the context; None for an empty context
     log_p: Tensor  # (2, N): the start and end distributions over the context's tokens
     confidence: float  # the mean probability of the chosen start and end
+    example: Example  # what was asked, in tokens
 
 
 def best_spans(
@@ -92,7 +85,6 @@ def predict(
     reader: torch.nn.Module,  # a Reader from pghc.py, or anything that gives logits as it does
     encoder: Encoder,
     questions: list[Question],
-    notes: Notes,
     precision: str = "fp32",
     batch_size: int = 24,
 ) -> list[Answer]:
@@ -105,12 +97,10 @@ def predict(
     device = next(reader.parameters()).device
 
     # 1. Cut the windows, each with the number i of its question.
-    examples = encoder.examples(questions, notes)
-    long = [e.id for e in examples if e.answer and e.answer[1] - e.answer[0] >= encoder.max_answer]
-    notes.add("long_answers", long)
+    examples = encoder.examples(questions)
     windows = [(i, w) for i, example in enumerate(examples) for w in encoder.windows(example)]
     # Order cannot change an answer, so put rows of a length together and pad less.
-    windows.sort(key=lambda iw: len(iw[1].example.question) + iw[1].stop - iw[1].start)
+    windows.sort(key=lambda iw: encoder.length(iw[1]))
 
     # 2. Read them. For question i, keep the best (score, first, last) so far, and the logits
     # (2, N) of its whole context, put together from its windows.
@@ -119,8 +109,8 @@ def predict(
     for n in tqdm(range(0, len(windows), batch_size), "reading", leave=False, disable=None):
         chunk = windows[n : n + batch_size]
         batch = encoder.batch([window for _, window in chunk])
-        b = batch.to(device)
-        with autocast(device, precision):
+        b = devices.send(batch, device, encoder.max_length)
+        with devices.autocast(device, precision):
             logits, _ = reader(b.ids, b.segments, Layout(b.mask, b.slots))  # (B, 2, L)
         found = best_spans(logits, b.context, encoder.max_answer)
         scores, firsts, lasts = (t.tolist() for t in found)
@@ -143,61 +133,13 @@ def predict(
     for i, (q, example) in enumerate(zip(questions, examples, strict=True)):
         log_p = F.log_softmax(merged[i], dim=-1)  # (2, N)
         if i not in best:  # an empty context has no window
-            answers.append(Answer("", None, log_p, 0.0))
+            answers.append(Answer("", None, log_p, 0.0, example))
             continue
         _, first, last = best[i]
         text, start = cut(q.context, example.passage, first, last)
         confidence = (log_p[0, first].exp() + log_p[1, last].exp()) / 2
-        answers.append(Answer(text, start, log_p, float(confidence)))
+        answers.append(Answer(text, start, log_p, float(confidence), example))
     return answers
-
-
-# ---- From answers to marks: the official SQuAD 1.1 measures ----
-
-NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
-
-
-def is_unspaced(character: str) -> bool:
-    """Chinese and Japanese put no spaces between their words."""
-    return unicodedata.name(character, "").startswith(("CJK", "HIRAGANA", "KATAKANA"))
-
-
-@lru_cache  # several questions in a row share a context
-def mostly_unspaced(text: str) -> bool:
-    """A Chinese name in an English paragraph must not change how SQuAD is marked."""
-    return not text.isascii() and sum(map(is_unspaced, text)) > len(text) / 5
-
-
-def words(text: str, by_character: bool = False) -> list[str]:
-    """Case, ASCII punctuation and articles do not count: "The Mill!" is ["mill"]."""
-    text = text.lower().translate(NO_PUNCTUATION)
-    if by_character:
-        # With no spaces an answer would be one word, and nearly right would score 0. So, as in
-        # the MLQA benchmark, each character is a word, and no punctuation counts.
-        kept = (c for c in text if not unicodedata.category(c).startswith("P"))
-        text = "".join(f" {c} " if is_unspaced(c) else c for c in kept)
-    return re.sub(r"\b(a|an|the)\b", " ", text).split()
-
-
-def em_and_f1(prediction: str | None, truths: list[str], context: str = "") -> tuple[float, float]:
-    """Exact match: are the words the same? F1: how far do they overlap?
-
-    "Ada" against "Ada Voss" has EM 0 and F1 2/3. People differ on where an answer ends, so dev
-    gives several, and each measure takes the one that suits it best.
-    """
-    if prediction is None:  # unanswered, which is wrong, not left out
-        return 0.0, 0.0
-    by_character = mostly_unspaced(context or truths[0])
-    said = words(prediction, by_character)
-    em = f1 = 0.0
-    for text in truths:
-        truth = words(text, by_character)
-        em = max(em, float(said == truth))
-        shared = (Counter(said) & Counter(truth)).total()  # a word said twice counts twice
-        if shared:
-            # The harmonic mean of precision, shared / said, and recall, shared / truth.
-            f1 = max(f1, 2 * shared / (len(said) + len(truth)))
-    return em, f1
 
 
 # ---- From marks to the table ----
@@ -279,52 +221,37 @@ class Settings:
     dev: str | None = flag(None, "questions to score (default: download SQuAD's dev set)")
     paraphrased: str | None = flag(None, "the same questions in other words, to compare answers")
     json: bool = flag(False, "print only the metrics, as JSON")
-    batch_size: int = flag(24, "windows read at once", flags.COUNT)
-    device: str | None = flag(None, flags.DEVICE_HELP)
-    fp32: bool = flag(False, flags.FP32_HELP)
+    batch_size: int = flag(24, "windows read at once", command.COUNT)
+    device: str | None = flag(None, command.DEVICE_HELP)
+    fp32: bool = flag(False, command.FP32_HELP)
 
     def __post_init__(self) -> None:
-        flags.check(self)
+        command.check(self)
         if (self.run is None) == (self.predictions is None):
             raise ValueError("give either --run or --predictions")
         if self.paraphrased and not self.run:
             raise ValueError("--paraphrased needs --run: it compares a model's distributions")
-        if not self.run:
-            flags.ignored(self, "with --predictions", "batch_size", "device", "fp32")
 
 
 def evaluate(s: Settings) -> dict:
     """The marks of a file of predictions, or of a model. `notes` counts what was left out."""
-    questions, dev_notes = read_questions(s.dev or squad.download("dev"))
-    notes = {"dev": dev_notes}
+    questions, notes = read_questions(s.dev or downloads.squad("dev"))
     if s.run is None:
-        metrics, notes["predictions"] = score_file(str(s.predictions), questions)
-        return metrics | {"notes": notes}
+        metrics, file_notes = score_file(str(s.predictions), questions)
+        return metrics | {"notes": {"dev": notes, "predictions": file_notes}}
 
-    if s.paraphrased:  # for the second lesson; its file is checked before the model is loaded
-        pairs, notes["paraphrased"] = pair(questions, s.paraphrased)
-    device = pick_device(s.device)
-    precision = "fp32" if s.fp32 else best_precision(device)
+    device, precision = devices.prepare(s.device, "fp32" if s.fp32 else None, s.batch_size)
     reader, encoder = load_trained(s.run, device)
-    answers = predict(reader, encoder, questions, dev_notes, precision, s.batch_size)
-    metrics = score_answers(questions, answers)
-    if s.paraphrased:
-        import paraphrase
-
-        reworded = list(pairs.values())
-        after = predict(reader, encoder, reworded, notes["paraphrased"], precision, s.batch_size)
-        metrics["paraphrase"] = paraphrase.compare(questions, answers, pairs, after)
-    return metrics | {"notes": notes}
+    answers = predict(reader, encoder, questions, precision, s.batch_size)
+    notes.add_all(encoder.too_long([answer.example for answer in answers]))
+    return score_answers(questions, answers) | {"notes": {"dev": notes}}
 
 
 def main(s: Settings) -> None:
     metrics = evaluate(s)
     print(json.dumps(metrics, indent=1) if s.json else table(metrics))
-    if s.paraphrased and not s.json:
-        import paraphrase
-
-        print("\n" + paraphrase.table(metrics["paraphrase"]))
 
 
 if __name__ == "__main__":
-    command.run(main, Settings, __doc__)
+    # With --paraphrased the command is the second lesson's, which builds on this file.
+    command.run(main, Settings, __doc__, paraphrased="paraphrase:main_evaluate")

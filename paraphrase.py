@@ -14,27 +14,30 @@ Sensitivity and Refinement Techniques".
 #
 # Shapes:  B rows    L the longest row    P of the rows are paraphrases    V views (see pghc.py)
 
-if __name__ == "__main__":
-    import plumbing.ctrl_c  # noqa: F401  (stops quietly while torch loads)
-
+import json
 import math
 from dataclasses import MISSING, dataclass
+from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from tqdm import tqdm
 
+import evaluate
 import train
 from data import Batch, Encoder, Example, Question, TrainingSet, Window
-from evaluate import Answer, score_answers, words
+from evaluate import Answer, score_answers
 from pghc import NEVER, symmetric_kl
-from plumbing import command, flags
-from plumbing.flags import flag
-from plumbing.notes import Notes
-from plumbing.pairs import read_paraphrases
-from plumbing.run import Run
-from plumbing.translation import FLAN, OPUS, back_translate
+from plumbing import command, devices, downloads, writing
+from plumbing.command import flag
+from plumbing.models import load_trained
+from plumbing.notes import printable
+from plumbing.other_models import FLAN, OPUS, load_translators
+from plumbing.questions import read_paraphrases, read_questions, read_reworded, same
+from scorer import words
 
 # ---- How far apart are two answers? ----
 
@@ -94,21 +97,14 @@ class PairedBatch(Batch):
 class PairedSet(TrainingSet):
     """Each window is followed into its batch by the same window under the reworded question."""
 
-    def __init__(
-        self,
-        encoder: Encoder,
-        examples: list[Example],
-        notes: Notes,
-        reworded: dict[str, list[int]],
-    ):
+    def __init__(self, encoder: Encoder, examples: list[Example], reworded: dict[str, list[int]]):
         self.reworded = reworded  # a question's id -> its paraphrase's tokens
-        super().__init__(encoder, examples, notes)
+        super().__init__(encoder, examples)
 
-    def cut(self, example: Example) -> list[Window]:
+    def room(self, example: Example) -> int:
         """The two must see the same context, so it is cut to fit beside the longer."""
         longer = max(example.question, self.reworded.get(example.id, []), key=len)
-        windows = super().cut(example._replace(question=longer))
-        return [window._replace(example=example) for window in windows]
+        return self.encoder.room(longer)
 
     def batch(self, windows: list[Window]) -> PairedBatch:
         origin, twins = [], []
@@ -137,19 +133,28 @@ class PairedTrainer(train.Trainer):
         return loss[:-P].index_add(0, batch.origin, extra), kl[:-P], log_p
 
 
-def prepare(
-    s: train.Settings, run: Run, questions: list[Question], examples: list[Example]
-) -> tuple[TrainingSet, type[train.Trainer]]:
-    """What train.py is to train on, and with, when it is given --paraphrases."""
-    texts, notes = read_paraphrases(str(s.paraphrases), questions)
-    run.notes["paraphrases"] = notes
-    tokens = run.encoder.question_ids(list(texts.values()), list(texts), notes)
+def train_reworded(s: train.Settings) -> dict:
+    """train.train, with a training set and a trainer that know of paraphrases."""
+    inputs = train.read_inputs(s)
+    encoder = inputs.encoder
+    inputs.files["paraphrases"] = str(s.paraphrases)
+    texts, notes = read_paraphrases(str(s.paraphrases), inputs.questions)
+    inputs.notes["paraphrases"] = notes
+    tokens = [encoding.ids for encoding in encoder.tokenize(list(texts.values()))]
     reworded = dict(zip(texts, tokens, strict=True))
+
+    # A paraphrase has its question's context and answer, so it is a whole example for free.
+    examples = encoder.examples(inputs.questions)
+    twins = [e._replace(question=reworded[e.id]) for e in examples if e.id in reworded]
     if s.paraphrase_loss == "augment":
-        # A paraphrase has its question's context and answer, so it is a whole example for free.
-        more = [e._replace(question=reworded[e.id]) for e in examples if e.id in reworded]
-        return TrainingSet(run.encoder, examples + more, run.notes["train"]), train.Trainer
-    return PairedSet(run.encoder, examples, run.notes["train"], reworded), PairedTrainer
+        return train.fit_and_score(s, inputs, TrainingSet(encoder, examples + twins), train.Trainer)
+    notes.add("cut_questions", encoder.too_long(twins)["cut_questions"])
+    return train.fit_and_score(s, inputs, PairedSet(encoder, examples, reworded), PairedTrainer)
+
+
+def main_train(s: train.Settings) -> None:
+    """What `train.py --paraphrases` does."""
+    print(evaluate.table(train_reworded(s)))
 
 
 # ---- Measuring ----
@@ -200,6 +205,29 @@ def table(m: dict) -> str:
     return "\n".join(lines)
 
 
+def evaluate_reworded(s: evaluate.Settings) -> dict:
+    """A model's marks on --dev, and under "paraphrase" how it fares on --paraphrased."""
+    questions, dev_notes = read_questions(s.dev or downloads.squad("dev"))
+    pairs, notes = read_reworded(str(s.paraphrased), questions)
+    device, precision = devices.prepare(s.device, "fp32" if s.fp32 else None, s.batch_size)
+    reader, encoder = load_trained(str(s.run), device)
+    answers = evaluate.predict(reader, encoder, questions, precision, s.batch_size)
+    after = evaluate.predict(reader, encoder, list(pairs.values()), precision, s.batch_size)
+    dev_notes.add_all(encoder.too_long([answer.example for answer in answers]))
+    notes.add_all(encoder.too_long([answer.example for answer in after]))
+    return score_answers(questions, answers) | {
+        "paraphrase": compare(questions, answers, pairs, after),
+        "notes": {"dev": dev_notes, "paraphrased": notes},
+    }
+
+
+def main_evaluate(s: evaluate.Settings) -> None:
+    """What `evaluate.py --paraphrased` does."""
+    metrics = evaluate_reworded(s)
+    tables = f"{evaluate.table(metrics)}\n\n{table(metrics['paraphrase'])}"
+    print(json.dumps(metrics, indent=1) if s.json else tables)
+
+
 # ---- Making paraphrases ----
 #
 # Translate a question into another language and back. The meaning tends to survive the journey,
@@ -214,12 +242,40 @@ class Settings:
     translator: str = flag(
         FLAN, f"one T5-like model for all pairs, or a model for each, such as {OPUS}"
     )
-    batch_size: int = flag(32, "questions translated at once", flags.COUNT)
-    device: str | None = flag(None, flags.DEVICE_HELP)
+    batch_size: int = flag(32, "questions translated at once", command.COUNT)
+    device: str | None = flag(None, command.DEVICE_HELP)
 
     def __post_init__(self) -> None:
-        flags.check(self)
+        command.check(self)
+
+
+def back_translate(s: Settings, questions: list[Question]) -> None:
+    """Write a line to s.out for each of these questions that has none there yet."""
+    journey = ["en", *s.pivots, "en"]
+    route = f"{'>'.join(journey)} with {s.translator}"
+    with writing.json_lines(Path(s.out), "route", "--out") as (rows, append):
+        asked = {(route, q.id, q.text) for q in questions}
+        if any((row["route"], row.get("id"), row.get("question")) not in asked for row in rows):
+            raise ValueError(f"{s.out} is not of these questions by {route}: use another --out")
+        done = {row["id"] for row in rows}
+        todo = [q for q in questions if q.id not in done]
+        todo.sort(key=lambda q: len(q.text))  # to pad less
+        device, _ = devices.prepare(s.device, "fp32")
+        legs = load_translators(s.translator, list(pairwise(journey)), device) if todo else []
+        for i in tqdm(range(0, len(todo), s.batch_size), "translating"):
+            chunk = todo[i : i + s.batch_size]
+            texts = [q.text for q in chunk]
+            for translate in legs:
+                texts = translate(texts)
+            for q, text in zip(chunk, texts, strict=True):
+                append({"route": route, "id": q.id, "question": q.text, "paraphrase": text})
+    unchanged = sum(same(row["question"], row["paraphrase"]) for row in rows) / len(rows)
+    print(printable(f"{s.out}: {len(rows)} paraphrases, {unchanged:.1%} left unchanged"))
+
+
+def main(s: Settings) -> None:
+    back_translate(s, read_questions(s.questions)[0])
 
 
 if __name__ == "__main__":
-    command.run(back_translate, Settings, __doc__)
+    command.run(main, Settings, __doc__)

@@ -126,7 +126,10 @@ class HierarchicalCombination(nn.Module):
 # prior (B, 2, L) is the share of training answers that start, or end, in each token's sentence.
 # It is a "model" that knows position and nothing else. Training scores the two together, so
 # BERT gains nothing by learning what the prior already says. Evaluation drops the prior.
-# Each function takes BERT's log-probabilities (B, 2, L), and returns those of the pair.
+# Each function takes BERT's log-probabilities (B, 2, L), and returns those of the pair. A way to
+# mix that has weights of its own is a module, like LearnedMixin, and is given BERT's vectors too.
+
+Mix = Callable[[Tensor, Tensor], Tensor] | type[nn.Module]
 
 
 def bias_product(log_p: Tensor, prior: Tensor) -> Tensor:
@@ -142,6 +145,19 @@ def learned_mixin(log_p: Tensor, prior: Tensor, trust: Tensor, mask: Tensor) -> 
     highest = trust.masked_fill(~mask, NEVER).amax(dim=-1)  # (B,)
     g = F.softplus(highest)  # never negative: the prior can be ignored, but not turned around
     return F.log_softmax(log_p + g[:, None, None] * prior, dim=-1)
+
+
+class LearnedMixin(nn.Module):
+    """`learned_mixin`, with the weights that its gate learns. To try a variant, subclass this."""
+
+    def __init__(self, hidden_size: int):
+        super().__init__()
+        self.trust = new_linear(hidden_size, 1, bias=False)  # w
+
+    def forward(self, log_p: Tensor, prior: Tensor, h: Tensor, layout: "Layout") -> Tensor:
+        """`h` (T, D) is what the span head read."""
+        trust = layout.pad(self.trust(h)[:, 0])  # (B, L)
+        return learned_mixin(log_p, prior, trust, layout.mask)
 
 
 def product_of_experts(log_p: Tensor, prior: Tensor, eps: float = 1e-6) -> Tensor:
@@ -191,7 +207,7 @@ class Objective(nn.Module):
         self,
         reader: Reader,
         positions: Callable[[Tensor, int], Tensor] | None = None,  # such as random_positions
-        mix: Callable[..., Tensor] | None = None,  # such as bias_product
+        mix: Mix | None = None,  # such as bias_product, or LearnedMixin
         pos_dropout: float | None = None,  # PG's p, or None for no PG
         average: bool = False,  # add the view of eq. 6-7
         kl_after_prior: bool = True,
@@ -199,12 +215,10 @@ class Objective(nn.Module):
         super().__init__()
         self.reader = reader
         self.positions = positions
-        self.mix = mix
+        self.mix = mix(reader.bert.config.hidden_size) if isinstance(mix, type) else mix
         self.pos_dropout = pos_dropout
         self.average = average
         self.kl_after_prior = kl_after_prior
-        if mix is learned_mixin:  # the only one with weights of its own
-            self.trust = new_linear(reader.bert.config.hidden_size, 1, bias=False)
 
     def forward(
         self, ids: Tensor, segments: Tensor, layout: "Layout", labels: Tensor, prior: Tensor
@@ -231,10 +245,9 @@ class Objective(nn.Module):
 
         # 3. Mix in the prior.
         mixed = log_p
-        if self.mix is learned_mixin:
-            with torch.autocast(h.device.type, enabled=False):
-                trust = layout.pad(self.trust(h)[:, 0])  # (VB, L)
-            mixed = learned_mixin(log_p, prior.repeat(V, 1, 1), trust, layout.mask)
+        if isinstance(self.mix, nn.Module):
+            with torch.autocast(h.device.type, enabled=False):  # in fp32, like the span head
+                mixed = self.mix(log_p, prior.repeat(V, 1, 1), h, layout)
         elif self.mix:
             mixed = self.mix(log_p, prior.repeat(V, 1, 1))
 

@@ -7,9 +7,6 @@ python plot.py audit.json                   the probe, from a file that audit.py
 The seeds of one setting share a line, with a band of one standard deviation around it.
 """
 
-if __name__ == "__main__":
-    import plumbing.ctrl_c  # noqa: F401  (stops quietly while torch loads)
-
 from dataclasses import MISSING, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,9 +15,11 @@ import numpy as np
 
 from data import BUCKETS
 from plumbing import command
-from plumbing.flags import flag
-from plumbing.names import group_by_setting
+from plumbing.command import flag
+from plumbing.folders import group_by_setting
+from plumbing.notes import printable
 from plumbing.reading import field, read_json
+from plumbing.writing import atomic, check_output
 
 SIGNATURE = "drawn by pghc"  # in each picture's metadata: only such a file is ever replaced
 PLACES = ["first", "middle", "last"]
@@ -78,7 +77,7 @@ def draw(
     heat_map: bool = False,
     ticks: list[str] = BUCKETS,
 ) -> None:
-    rows = {command.printable(name): line for name, line in lines.items()}
+    rows = {printable(name): line for name, line in lines.items()}
     try:
         from matplotlib import rc_context
         from matplotlib.figure import Figure
@@ -114,21 +113,25 @@ def draw(
             "where the answer's sentence is put" if probed else "sentence that holds the answer"
         )
         axes.set(xlabel=xlabel, title=title)
-        figure.savefig(out, bbox_inches="tight", metadata={"Creator": SIGNATURE})
+        with atomic(Path(out)) as partial:
+            figure.savefig(partial, bbox_inches="tight", metadata={"Creator": SIGNATURE})
 
 
 def main(s: Settings) -> None:
     out = Path(s.out)
     if out.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise ValueError("--out must end in .png, .svg or .pdf")
-    if out.exists() and SIGNATURE.encode() not in out.read_bytes():
-        raise ValueError(f"{out} exists, and is not marked as drawn here: choose another --out")
+    check_output(out, SIGNATURE, "--out")
     found = {
         run: read_json(Path(run, "metrics.json") if Path(run).is_dir() else Path(run))
         for run in s.runs
     }
     if all("probe" in record for record in found.values()):
-        lines = {k: v for run in found for k, v in probe_lines(found[run], run).items()}
+        lines = {}
+        for file, audit in found.items():
+            for name, line in probe_lines(audit, file).items():
+                # Two audits may each have a setting of one name.
+                lines[f"{name} ({file})" if len(found) > 1 else name] = line
         draw(lines, out, heat_map=s.heat_map, ticks=PLACES)
     else:
         lines = {
@@ -136,7 +139,7 @@ def main(s: Settings) -> None:
             for name, runs in group_by_setting(list(found)).items()
         }
         draw(lines, out, heat_map=s.heat_map)
-    print(s.out)
+    print(printable(s.out))
 
 
 if __name__ == "__main__":

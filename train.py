@@ -2,8 +2,8 @@
 
     text -> tokens -> encoder -> span scores -> loss -> answer: this file runs it all
 
-    python train.py --split k1 --debias none --no-pg --no-hc    the disease
-    python train.py --split k1 --debias lm                      the paper's cure, PLM-PGHC
+    python train.py --split k1 --debias none    the disease
+    python train.py --split k1 --debias lm      the paper's cure, PLM-PGHC
 
 The recipe is the paper's, but for four departures: see docs/results.md. If a run stops, the
 same command continues it.
@@ -11,17 +11,15 @@ same command continues it.
 
 # What this file teaches: a remedy changes one of three things, which are the data, the position
 # ids, and the distribution that the loss is taken over. The rest is ordinary fine-tuning, in
-# three parts: the settings, one step, and the loop.
+# four parts: the settings, one step, the loop, and the whole experiment.
 #
 # Shapes:  B rows in a batch    L the longest row    V views of a row (see pghc.py)
 
-if __name__ == "__main__":
-    import plumbing.ctrl_c  # noqa: F401  (stops quietly while torch loads)
-
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -31,10 +29,11 @@ import data
 import evaluate
 import pghc
 from bert import Layout
-from data import Batch, TrainingSet, Window
-from plumbing import command, flags
-from plumbing.devices import autocast
-from plumbing.flags import flag
+from data import Batch, Encoder, Question, TrainingSet, Window
+from plumbing import command, devices, downloads, folders, models
+from plumbing.command import flag
+from plumbing.notes import Notes, say
+from plumbing.questions import read_questions
 from plumbing.run import Run
 
 # ---- The settings ----
@@ -50,18 +49,26 @@ class Remedy(NamedTuple):
     about: str
     rewrite: Callable[[Window], Window] | None = None  # changes a window each time it is drawn
     positions: Callable[[Tensor, int], Tensor] | None = None  # draws the position ids
-    mix: Callable[..., Tensor] | None = None  # mixes the prior into the model's distribution
+    mix: pghc.Mix | None = None  # mixes the prior into the model's distribution
     pos_dropout: float = 0.2  # PG's p and alpha beside this remedy, as the paper chose them
     alpha: float = 2.0
     borrow: Callable[[Window, TrainingSet], Window] | None = None  # adds text, before `rewrite`
+    with_pghc: bool = False  # are PG and HC on beside it, unless they are turned off?
 
 
 REMEDIES = {
     "none": Remedy("no remedy"),
-    "rp": Remedy("random positions", positions=pghc.random_positions, pos_dropout=0.4, alpha=4.0),
-    "bp": Remedy("bias product", mix=pghc.bias_product),
-    "lm": Remedy("learned mixin", mix=pghc.learned_mixin),
-    # The rest are ours, not the paper's.
+    # The paper adds PG and HC to each of these three.
+    "rp": Remedy(
+        "random positions",
+        positions=pghc.random_positions,
+        pos_dropout=0.4,
+        alpha=4.0,
+        with_pghc=True,
+    ),
+    "bp": Remedy("bias product", mix=pghc.bias_product, with_pghc=True),
+    "lm": Remedy("learned mixin", mix=pghc.LearnedMixin, with_pghc=True),
+    # The rest are not the paper's.
     "poe": Remedy("product of experts", mix=pghc.product_of_experts),
     "move": Remedy("move the answer's sentence", rewrite=data.move),
     "lineup": Remedy("move it among others of its kind", borrow=data.lineup, rewrite=data.move),
@@ -72,10 +79,11 @@ REMEDIES = {
 class Settings:
     """Each field is a flag: flag(its default, its help, the values that it may take)."""
 
-    # The experiment. PG and HC go with any remedy, and are on unless they are turned off.
+    # The experiment. PG and HC can go with any remedy.
     split: str = flag(
-        "k1",
-        "train on questions answered in this sentence; k5 is the fifth or later",
+        None,
+        "train on questions answered in this sentence; k5 is the fifth or later "
+        "(default: k1, or full with --train)",
         choices=["k1", "k2", "k3", "k4", "k5", "full"],
     )
     debias: str = flag(
@@ -83,78 +91,80 @@ class Settings:
         "; ".join(f"{name}: {remedy.about}" for name, remedy in REMEDIES.items()),
         choices=REMEDIES,
     )
-    pg: bool = flag(True, "positional generalization: two views and a KL between them")
-    hc: bool = flag(True, "hierarchical combination: read a gated sum of all layers")
-    pos_dropout: float = flag(None, "PG's rate p (default: 0.2, or 0.4 with rp)", flags.SHARE)
-    alpha: float = flag(None, "PG's weight (default: 2, or 4 with rp)", flags.NOT_NEGATIVE)
+    pg: bool = flag(None, "positional generalization: two views and a KL (default with rp, bp, lm)")
+    hc: bool = flag(None, "hierarchical combination: read all layers (default with rp, bp, lm)")
+    pos_dropout: float = flag(None, "PG's rate p (default: 0.2, or 0.4 with rp)", command.SHARE)
+    alpha: float = flag(None, "PG's weight (default: 2, or 4 with rp)", command.NOT_NEGATIVE)
 
     # --pg-average and --context-first undo two of our departures from the paper. It leaves the
     # KL's place open. docs/results.md gives the reason for each default.
     pg_average: bool = flag(False, "eq. 6 literally: a third, averaged view carries the CE")
-    kl_after_prior: bool = flag(True, "take PG's KL after the prior is mixed in, not before")
+    kl_after_prior: bool = flag(None, "take PG's KL after the prior is mixed in (the default)")
     context_first: bool = flag(False, "put the context before the question")
 
     # The model and the data
     model: str = flag("google-bert/bert-base-uncased", "a BERT's hub name or folder")
     train: str | None = flag(None, "training questions (default: download SQuAD's)")
     dev: str | None = flag(None, "questions to score at the end (default: download SQuAD's)")
-    train_fraction: float = flag(1.0, "use this share of the split, by --seed", flags.FRACTION)
-    max_length: int = flag(512, "tokens in a window", flags.LENGTH)
+    train_fraction: float = flag(1.0, "use this share of the split, by --seed", command.FRACTION)
+    max_length: int = flag(512, "tokens in a window", command.LENGTH)
 
     # The optimiser. The rate is tiny and the epochs few, because BERT knows the language already
     # and larger steps would make it forget.
-    lr: float = flag(3e-5, "Adam's highest learning rate; it falls linearly to 0", flags.POSITIVE)
-    warmup: float = flag(0.0, "the share of steps over which the rate first rises", flags.SHARE)
-    epochs: int = flag(2, "passes over the training windows", flags.COUNT)
-    max_steps: int | None = flag(None, "train for this many steps, not --epochs", flags.COUNT)
-    batch_size: int = flag(12, "windows in a step", flags.COUNT)
-    seed: int = flag(0, "decides the new weights, the order and all noise", flags.SEED)
+    lr: float = flag(3e-5, "Adam's highest learning rate; it falls linearly to 0", command.POSITIVE)
+    warmup: float = flag(0.0, "the share of steps over which the rate first rises", command.SHARE)
+    epochs: int = flag(2, "passes over the training windows", command.COUNT)
+    max_steps: int | None = flag(None, "train this many steps, whatever --epochs", command.COUNT)
+    batch_size: int = flag(12, "windows in a step", command.COUNT)
+    seed: int = flag(0, "decides the new weights, the order and all noise", command.SEED)
 
     # The second lesson, which only paraphrase.py reads
     paraphrases: str | None = flag(None, "JSON lines of {id, question, paraphrase}")
     paraphrase_loss: str = flag(
         "augment", "more examples, or a consistency loss", choices=["augment", "kl", "js"]
     )
-    paraphrase_weight: float = flag(1.0, "the weight of the kl or js loss", flags.NOT_NEGATIVE)
+    paraphrase_weight: float = flag(1.0, "the weight of the kl or js loss", command.NOT_NEGATIVE)
     paraphrase_supervised: bool = flag(False, "with kl or js: the paraphrase shares the CE")
 
     # How the run is carried out. These may change when it is continued.
     out: str | None = flag(None, "the run folder (default: in runs/, named after the settings)")
-    device: str | None = flag(None, flags.DEVICE_HELP)
-    micro_batch: int | None = flag(None, "save memory: this many windows a pass", flags.COUNT)
-    save_every: int = flag(1000, "steps between checkpoints", flags.COUNT)
-    fp32: bool = flag(False, flags.FP32_HELP)
+    device: str | None = flag(None, command.DEVICE_HELP)
+    micro_batch: int | None = flag(None, "save memory: windows a pass (MPS: 4)", command.COUNT)
+    save_every: int = flag(1000, "steps between checkpoints", command.COUNT)
+    fp32: bool = flag(False, command.FP32_HELP)
 
     def __post_init__(self) -> None:
-        """Refuse what cannot work, name what would do nothing, and fill in PG's defaults."""
-        flags.check(self)
+        """Fill in the defaults that depend on other settings, and refuse what cannot work."""
+        command.check(self)
+        remedy = REMEDIES[self.debias]
+        tunes_pg = self.pg_average or self.pos_dropout is not None or self.alpha is not None
+        defaults = {
+            # k1 makes the bias on purpose. Nobody wants that done to their own data unasked.
+            "split": "full" if self.train else "k1",
+            "pg": remedy.with_pghc or tunes_pg,
+            "hc": remedy.with_pghc,
+            "kl_after_prior": True,
+        }
+        for name, default in defaults.items():
+            if getattr(self, name) is None:  # a stopped run in --out goes on as it began
+                setattr(self, name, folders.as_it_began(self.out, name, default))
+        if self.pos_dropout is None:
+            self.pos_dropout = remedy.pos_dropout
+        if self.alpha is None:
+            self.alpha = remedy.alpha
         if self.pg_average and not self.pg:
             raise ValueError("--pg-average needs PG: leave out --no-pg")
         if self.paraphrase_loss != "augment" and not self.paraphrases:
             raise ValueError("--paraphrase-loss needs --paraphrases")
         if self.paraphrase_loss == "augment" and self.paraphrase_weight != 1:
             raise ValueError("--paraphrase-weight needs --paraphrase-loss kl or js")
-        remedy = REMEDIES[self.debias]
-        if not self.pg:
-            flags.ignored(self, "with --no-pg", "pos_dropout", "alpha")
-        if not self.pg_meets_prior():
-            flags.ignored(self, "unless PG meets a prior", "kl_after_prior")
-        if self.paraphrase_loss == "augment":
-            flags.ignored(self, "without --paraphrase-loss kl or js", "paraphrase_supervised")
-        if self.max_steps:
-            flags.ignored(self, "with --max-steps", "epochs")
-        if self.pos_dropout is None:
-            self.pos_dropout = remedy.pos_dropout
-        if self.alpha is None:
-            self.alpha = remedy.alpha
 
-    def pg_meets_prior(self) -> bool:
-        """Only then does it matter where the KL is taken."""
-        return self.pg and REMEDIES[self.debias].mix is not None
-
-    def pass_size(self) -> int:
-        """How many windows go through the model at once."""
-        return self.micro_batch or self.batch_size
+    def deciding(self) -> dict[str, Any]:
+        """The settings that decide the result. Runs that agree on these are one experiment."""
+        idle = ["out", "device", "micro_batch", "save_every", "fp32"]
+        if not (self.pg and REMEDIES[self.debias].mix):
+            idle.append("kl_after_prior")  # it matters only where PG meets a prior
+        return {name: value for name, value in asdict(self).items() if name not in idle}
 
 
 # ---- One step ----
@@ -189,7 +199,7 @@ class Trainer:
         A low loss is no sign of reading: on k1, a model that cheats gets one too.
         """
         layout = Layout(batch.mask, batch.slots)
-        with autocast(self.device, self.precision):
+        with devices.autocast(self.device, self.precision):
             # Two views through BERT: eq. 1-14
             ce, kl, log_p = self.model(batch.ids, batch.segments, layout, batch.labels, batch.prior)
         # Eq. 15:  L = L_CE + alpha * L_KL
@@ -206,7 +216,7 @@ class Trainer:
         n = sum(len(batch) for batch in batches)
         shown = []
         for batch in batches:
-            loss, kl, _ = self.losses(batch.to(self.device))
+            loss, kl, _ = self.losses(devices.send(batch, self.device, self.s.max_length))
             self.scaler.scale(loss.sum() / n).backward()
             shown.append(torch.stack([loss.sum(), kl.sum()]).detach() / n)
 
@@ -255,54 +265,95 @@ def draw(s: Settings, windows: list[Window], step: int) -> list[Window]:
 def fit(s: Settings, run: Run, trainer: Trainer, training: TrainingSet) -> None:
     """Take all the steps. Saving, Ctrl-C, resuming and the progress bar are behind `run`."""
     steps = s.max_steps or s.epochs * math.ceil(len(training.windows) / s.batch_size)
-    size = s.pass_size()
+    size = devices.pass_size(trainer.device, s.batch_size, s.micro_batch)
     remedy = REMEDIES[s.debias]
-    for step in run.steps(steps, trainer):  # from where it stopped, if it did
+    for step in run.steps(steps):  # from where it stopped, if it did
         # Batches are random, not sorted by length: the Layout makes their padding free anyway.
         windows = draw(s, training.windows, step)
         if remedy.borrow:
-            windows = [remedy.borrow(window, training) for window in windows]
+            before, windows = windows, [remedy.borrow(window, training) for window in windows]
+            run.count_unchanged(remedy.borrow, before, windows)
         if remedy.rewrite:
-            windows = [remedy.rewrite(window) for window in windows]
+            before, windows = windows, [remedy.rewrite(window) for window in windows]
+            run.count_unchanged(remedy.rewrite, before, windows)
         batches = [training.batch(windows[i : i + size]) for i in range(0, len(windows), size)]
         run.log(trainer.step(batches, learning_rate(s, step, steps)))
 
 
-def train(s: Settings) -> dict:
-    """The whole experiment. Returns what is stored as metrics.json."""
-    # 1. Read the files. Whatever is wrong with them shows now, before any time is spent.
-    #     run.questions, run.dev    lists of data.Question, to train on and to score
-    #     run.encoder               a data.Encoder with the model's own tokenizer
-    #     run.notes                 for each file, counts of what had to be left out
-    run = Run(s)
-    s = run.settings  # a run that is continued keeps those that it began with
+# ---- The whole experiment ----
 
-    # 2. Make the bias, and turn the questions that are left into windows of tokens.
-    questions = data.select(run.questions, s.split, s.train_fraction, s.seed)
+
+class Inputs(NamedTuple):
+    """All that a run reads. Whatever is wrong with it shows before any time is spent."""
+
+    questions: list[Question]  # to train on
+    dev: list[Question]  # to score
+    source: models.Source  # the pretrained model
+    encoder: Encoder  # with that model's own tokenizer
+    files: dict[str, str | Path]  # a run is known by its settings and by what is in these
+    notes: dict[str, Notes]  # for each file, counts of what had to be left out
+
+
+def read_inputs(s: Settings) -> Inputs:
+    """Read the files, and make the bias."""
+    if s.out:
+        folders.check_folder(Path(s.out))
+    train_file = s.train or downloads.squad("train")
+    dev_file = s.dev or downloads.squad("dev")
+    dev, dev_notes = read_questions(dev_file)
+    everything, train_notes = read_questions(train_file)
+
+    questions = data.select(everything, s.split, s.train_fraction, s.seed)
     if not questions:
         raise ValueError(f"--split {s.split} and --train-fraction leave no question to train on")
-    examples = run.encoder.examples(questions, run.notes["train"])
-    if not s.paraphrases:
-        training, new_trainer = TrainingSet(run.encoder, examples, run.notes["train"]), Trainer
-    else:  # the second lesson brings its own kind of each
-        import paraphrase
+    if len(questions) < len(everything):
+        chosen = f"--split {s.split}, --train-fraction {s.train_fraction:g}"
+        say(f"training on {len(questions):,} of {len(everything):,} questions ({chosen})")
 
-        training, new_trainer = paraphrase.prepare(s, run, questions, examples)
-    run.allow_answers_of(data.answer_limit(training.examples))
+    source = models.Source(s.model)
+    encoder = source.encoder(s.max_length, s.context_first)
+    files = {"train": train_file, "dev": dev_file, **source.files()}
+    return Inputs(questions, dev, source, encoder, files, {"dev": dev_notes, "train": train_notes})
 
-    with run:  # from here on, the run's folder is ours alone
-        # 3. Train. The seed comes first, because the span head starts from random weights.
-        torch.manual_seed(s.seed)
-        reader = run.reader()  # a pghc.Reader around the pretrained BERT
-        if not run.is_trained():  # it is, if an earlier start stopped during the scoring
-            fit(s, run, new_trainer(s, reader, run.device, run.precision), training)
 
-        # 4. Score on all of dev, whose answers are in every sentence: the test of reading.
-        size = 2 * s.pass_size()  # with no gradients to keep, more rows fit
-        notes = run.notes["dev"]
-        answers = evaluate.predict(reader, run.encoder, run.dev, notes, run.precision, size)
-        scores = evaluate.score_answers(run.dev, answers)
-        return run.finish([answer.text for answer in answers], scores, len(questions))
+def fit_and_score(s: Settings, inputs: Inputs, training: TrainingSet, kind: type[Trainer]) -> dict:
+    """Train, save the model, and score it. Returns what is stored as metrics.json."""
+    encoder, notes = inputs.encoder, inputs.notes
+    encoder.max_answer = data.answer_limit(training.examples)
+    notes["train"].add("no_window", training.left_out)
+    notes["train"].add_all(encoder.too_long(training.examples))
+
+    folder = folders.Folder(s.out, s.deciding(), inputs.files)
+    began_in = "fp32" if s.fp32 else folder.precision
+    device, precision = devices.prepare(s.device, began_in, s.micro_batch or s.batch_size)
+    with folder.claim(device, precision):  # from here on, the run's folder is ours alone
+        if folder.is_trained():  # it is, if an earlier start stopped during the scoring
+            reader, encoder = models.load_trained(str(folder.path), device)
+        else:
+            torch.manual_seed(s.seed)  # first, because the span head starts from random weights
+            reader = models.place(inputs.source.reader(s.hc), device)
+            trainer = kind(s, reader, device, precision)
+            with Run(folder.path, trainer.model, trainer.adam, trainer.scaler, s.save_every) as run:
+                fit(s, run, trainer, training)
+                models.save_trained(folder.path, reader, encoder)
+
+        # All of dev, whose answers are in every sentence, is the test of reading. With no
+        # gradients to keep, more rows fit in a pass.
+        size = 2 * devices.pass_size(device, s.batch_size, s.micro_batch)
+        answers = evaluate.predict(reader, encoder, inputs.dev, precision, size)
+        notes["dev"].add_all(encoder.too_long([answer.example for answer in answers]))
+        metrics = evaluate.score_answers(inputs.dev, answers)
+        metrics |= {"notes": notes, "train_questions": len(inputs.questions)}
+        return folder.finish({a.example.id: a.text for a in answers}, metrics, asdict(s))
+
+
+def train(s: Settings) -> dict:
+    """Text becomes windows of tokens, and those become a model and its marks."""
+    if s.paraphrases:
+        raise ValueError("paraphrases are the second lesson's: call paraphrase.train_reworded")
+    inputs = read_inputs(s)
+    training = TrainingSet(inputs.encoder, inputs.encoder.examples(inputs.questions))
+    return fit_and_score(s, inputs, training, Trainer)
 
 
 def main(s: Settings) -> None:
@@ -310,4 +361,5 @@ def main(s: Settings) -> None:
 
 
 if __name__ == "__main__":
-    command.run(main, Settings, __doc__)
+    # With --paraphrases the command is the second lesson's, which builds on this file.
+    command.run(main, Settings, __doc__, paraphrases="paraphrase:main_train")

@@ -1,34 +1,33 @@
-"""What audit.py prints, and the file of answers that it writes."""
+"""What audit.py prints."""
 
-import json
-import os
 from pathlib import Path
 
-from plumbing.command import printable, to_paste
-from plumbing.reading import read_values
-from plumbing.writing import atomic
+from plumbing.notes import printable, to_paste
+
+VIEWS = {
+    "by_sentence": "answer in sentence",
+    "by_place": "place in the context",
+    "by_place_unmovable": "place, in one sentence",
+}
 
 
 def remedy(path: str | Path) -> str:
-    return to_paste("train", *"--split full --debias move --no-pg --no-hc --train".split(), path)
+    return to_paste("train", "--debias", "move", "--train", path)
 
 
 def data_report(data: dict) -> list[str]:
     lines = []
-    for key, title in ("by_sentence", "answer in sentence"), ("by_place", "place in the context"):
+    for key, title in VIEWS.items():
         if key in data:
-            lines.append(f"{title:<22}answers   by chance")
+            lines.append(f"{title:<22}answers   by chance   ({data[key]['count']:,} answers)")
             for name, row in data[key]["bins"].items():
                 lines.append(f"{name:<22}{row['share']:>6.1f}%{row['chance']:>11.1f}%")
             lines.append("")
     lines.append(f"The data. {data['verdict']}")
     if "remedy" in data:
-        lines += [
-            "A model trained on it can cheat. To prevent that:",
-            f"  {printable(data['remedy'])}",
-        ]
+        lines += ["A model trained on it can cheat. To prevent that:", f"  {data['remedy']}"]
     elif data["biased"]:
-        lines.append("The remedies work on sentences, so this text needs sentence marks first.")
+        lines.append("The remedies move sentences, and these contexts have one each, or mark none.")
     return lines
 
 
@@ -44,7 +43,7 @@ def aligned(rows: list[list[str]]) -> list[str]:
     ]
 
 
-def models_report(settings: list[dict]) -> list[str]:
+def models_report(settings: list[dict], cut: dict) -> list[str]:
     first, *others = settings
     rows = [["", "runs", *first["probe"]["f1"], "gap, first - last", "changed"]]
     for setting in settings:
@@ -56,6 +55,13 @@ def models_report(settings: list[dict]) -> list[str]:
     count = first["probe"]["count"]
     lines = [f"F1 on {count} questions, by where the answer's sentence is put. [95% interval]", ""]
     lines += [*aligned(rows), ""]
+    if n := cut["count"]:
+        sizes = f"{cut['characters'] // n:,} characters to {cut['characters_kept'] // n:,}"
+        lines += [
+            f'{n} of these contexts are longer than a window. In every column, "as written" too,',
+            f"they are cut to the answer's sentence and its neighbours: on average from {sizes}.",
+            "",
+        ]
     if others:
         rows = [[f"against {printable(first['name'])}", "F1 as written", "gap"]]
         for setting in others:
@@ -73,23 +79,5 @@ def models_report(settings: list[dict]) -> list[str]:
 def report(result: dict) -> str:
     lines = data_report(result["data"])
     if "settings" in result:
-        lines += ["", *models_report(result["settings"])]
+        lines += ["", *models_report(result["settings"], result["cut"])]
     return "\n".join(lines)
-
-
-def check_answers_file(path: Path) -> None:
-    if not path.parent.is_dir():
-        raise ValueError(f"{path.parent} is no folder: choose another --answers")
-    try:
-        lines = read_values(path, "JSON lines") if os.path.lexists(path) else []
-    except (ValueError, OSError):
-        lines = [None]
-    if not all(
-        isinstance(line, dict) and list(line)[-2:] == ["moved", "context"] for line in lines
-    ):
-        raise ValueError(f"{path} was not written by audit.py: choose another --answers")
-
-
-def write_answers(path: Path, lines: list[dict]) -> None:
-    with atomic(path) as partial:
-        partial.write_text("".join(json.dumps(line) + "\n" for line in lines), "utf-8")

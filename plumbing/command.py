@@ -1,54 +1,100 @@
-"""Run a command as a program, and report a mistake in one line."""
+"""A dataclass of settings becomes a command: its flags, and one line for a mistake."""
 
+import argparse
 import io
-import os
+import math
+import pkgutil
 import re
-import shlex
-import signal
-import subprocess
 import sys
 from collections.abc import Callable
+from dataclasses import MISSING, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn, get_args
 
-import torch
 from huggingface_hub.utils import disable_progress_bars
 
-from plumbing.flags import parse
+from plumbing.notes import printable
+
+DEVICE_HELP = "cpu, cuda, cuda:1, mps... (default: a GPU if there is one)"
+FP32_HELP = "compute in fp32, even where the hardware is faster in half precision"
+
+# What a number may be: how to say it, and how to test it. NaN fails every test.
+Range = tuple[str, Callable[[float], bool]]
+POSITIVE: Range = "above 0", lambda x: 0 < x < math.inf
+NOT_NEGATIVE: Range = "at least 0", lambda x: 0 <= x < math.inf
+SHARE: Range = "a share: at least 0 and below 1", lambda x: 0 <= x < 1
+FRACTION: Range = "above 0 and at most 1", lambda x: 0 < x <= 1
+COUNT: Range = "at least 1", lambda x: x >= 1
+LENGTH: Range = "at least 16", lambda x: x >= 16
+SEED: Range = "from 0 to 2^32 - 1", lambda x: 0 <= x < 2**32
 
 
-def printable(text: str) -> str:
-    """Someone's text on one line, with what a terminal would obey written out: "\\x1b[2J"."""
-    obeyed = "[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
-    return re.sub(obeyed, lambda found: ascii(found[0])[1:-1], " ".join(text.split()))
+def flag(default: Any, help: str, within: Range | None = None, **options: Any) -> Any:
+    """A dataclass field that is also a flag. `options` go to argparse."""
+    return field(default=default, metadata={"help": help, "within": within, **options})
 
 
-def to_paste(name: str, *arguments: object) -> str:
-    """A command to paste into a shell: "python ask.py ...", or once installed, "pghc ask ..."."""
-    installed = Path(__file__).parents[1].name == "_pghc"
-    words = [*(["pghc", name] if installed else ["python", f"{name}.py"]), *map(str, arguments)]
-    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+def check(settings: Any) -> None:
+    """Settings made in Python get the checks that argparse would make, and the ranges too."""
+    for f in fields(settings):
+        value, within = getattr(settings, f.name), f.metadata["within"]
+        name, choices = "--" + f.name.replace("_", "-"), f.metadata.get("choices")
+        if value is not None and within and not within[1](value):
+            raise ValueError(f"{name} must be {within[0]}, not {value}")
+        if value is not None and choices and value not in choices:
+            raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
 
 
-def run(command: Callable[[Any], object], settings: type, description: str | None) -> None:
-    """Run a command as a program. `python -X dev` shows the traceback behind an error."""
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {printable(message)}\n")
+
+
+def parse(settings: type, description: str | None, argv: list[str] | None = None) -> Any:
+    """Fill a dataclass from the command line. A field with no default is a positional."""
+    parser = Parser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    for f in fields(settings):
+        options = dict(f.metadata)
+        del options["within"]
+        if f.type is bool:
+            options["action"] = (
+                "store_true" if f.default is False else argparse.BooleanOptionalAction
+            )
+        else:
+            options["type"] = f.type
+            while get_args(options["type"]):  # list[str] | None -> str
+                options["type"] = get_args(options["type"])[0]
+            if f.default not in (None, MISSING):
+                options["help"] += " (default: %(default)s)"
+        if f.default is MISSING:
+            parser.add_argument(f.name, **options)
+        else:
+            parser.add_argument("--" + f.name.replace("_", "-"), default=f.default, **options)
+    return settings(**vars(parser.parse_args(argv)))
+
+
+def run(main: Callable[[Any], object], settings: type, about: str | None, **instead: str) -> None:
+    """Run `main` as a program. `python -X dev` shows the traceback behind an error.
+
+    `instead` names a flag, and the "module:function" that takes main's place if it is given.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a console may lack a user's letters
     if not sys.stderr.isatty():
         disable_progress_bars()  # the hub draws them even for files that it has already
     try:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        command(parse(settings, description))
+        s = parse(settings, about)
+        for name, function in instead.items():
+            if getattr(s, name):  # that module imports this program, and must get this very copy
+                sys.modules[Path(sys.argv[0]).stem] = sys.modules["__main__"]
+                main = pkgutil.resolve_name(function)
+        main(s)
     except (RuntimeError, MemoryError) as error:
-        # Only CUDA's allocator has an exception of its own. The CPU's, MPS and cuBLAS use words.
-        words = re.search("out of memory|DefaultCPUAllocator|ALLOC_FAILED", str(error))
-        if not words and not isinstance(error, (torch.OutOfMemoryError, MemoryError)):
+        words = "MemoryError|out of memory|DefaultCPUAllocator|ALLOC_FAILED"  # by allocator
+        if not re.search(words, f"{type(error).__name__}: {error}"):
             raise
-        advice = "close other programs, or use a smaller model"
-        if hasattr(settings, "micro_batch"):
-            advice = "lower --micro-batch (try 4); the batch size and the recipe stay the same"
-        elif hasattr(settings, "batch_size"):
-            advice = "lower --batch-size"
+        smaller = [name for name in ("micro_batch", "batch_size") if hasattr(settings, name)]
+        advice = f"lower --{smaller[0].replace('_', '-')} (try 4)" if smaller else "free some"
         sys.exit(f"error: out of memory: {advice}")
     except (ValueError, OSError) as error:
         if sys.flags.dev_mode:

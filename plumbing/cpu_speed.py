@@ -1,42 +1,15 @@
-"""Faster, leaner dropout on a CPU, and memory that is kept between steps.
+"""Faster, leaner dropout on a CPU.
 
 PyTorch's own dropout draws a whole random number for each element, on one thread, and keeps its
 mask as floats.
 """
 
-import ctypes
-import os
-import platform
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from bert import Attention
-
-
-def keep_freed_memory() -> None:
-    """glibc hands large blocks back to the system, which must then zero them again every step."""
-    if platform.libc_ver()[0] == "glibc":
-        M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
-        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, -1)
-        ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
-
-
-def keep_few_kernels(precision: str, rows: int) -> None:
-    """Stop memory, and the time spent finding it, from creeping up over a run.
-
-    torch's GELU is oneDNN's, which compiles a kernel for each number of tokens and keeps the last
-    1,024. Each lies where its step had room, and so cuts the freed memory into ever smaller pieces.
-    In fp32 none is worth keeping. In bf16 the matrix products are oneDNN's too, and every layer
-    needs the same ones again. So there is room for those of one pass: attention's for each of its
-    `rows`, and the linear layers'. The limits are read once, so this must come before any pass.
-    """
-    kernels = 0 if precision == "fp32" else 8 * rows + 32
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", str(kernels))
-    if kernels:  # torch keeps their descriptions in a cache of its own, whose size cannot be 0
-        os.environ.setdefault("LRU_CACHE_CAPACITY", str(kernels))
+from bert import Attention, Layout
 
 
 def draw_mask(like: Tensor, p: float) -> tuple[Tensor, float]:
@@ -64,7 +37,7 @@ class Dropout(torch.autograd.Function):
         keep, ctx.scale = draw_mask(x, p)
         ctx.save_for_backward(keep)
         dropped: Any = apply_mask(x, keep, ctx.scale)
-        if x.dim() == 3:  # attention's weights; see `forgetful`
+        if x.dim() == 3:  # attention's weights; see ForgetfulAttention
             dropped.recipe = x.detach(), keep, ctx.scale
         return dropped
 
@@ -79,33 +52,29 @@ class CpuDropout(nn.Dropout):
         return Dropout.apply(input, self.p) if self.training and self.p else input
 
 
-def forgetful(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """The same function, but what it drops out is made again for the backward pass, not kept.
+def pack(saved: Tensor) -> Any:
+    whole = saved if saved._base is None else saved._base
+    alike = whole.shape == saved.shape and whole.stride() == saved.stride()
+    return getattr(whole, "recipe", saved.detach()) if alike else saved.detach()
 
-    Attention's dropped weights are large, and the softmax keeps what they are made from anyway.
+
+def unpack(packed: Any) -> Tensor:
+    return apply_mask(*packed) if isinstance(packed, tuple) else packed
+
+
+class ForgetfulAttention(Attention):
+    """Its dropped weights are not kept for the backward pass, but made again.
+
+    They are large, and the softmax keeps what they are made from anyway.
     """
 
-    def pack(saved: Tensor) -> Any:
-        whole = saved if saved._base is None else saved._base
-        alike = whole.shape == saved.shape and whole.stride() == saved.stride()
-        return getattr(whole, "recipe", saved.detach()) if alike else saved.detach()
-
-    def unpack(packed: Any) -> Tensor:
-        return apply_mask(*packed) if isinstance(packed, tuple) else packed
-
-    def wrapped(*inputs: Any) -> Tensor:
+    def forward(self, qkv: Tensor, layout: Layout) -> Tensor:
         with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
-            return function(*inputs)
-
-    return wrapped
+            return super().forward(qkv, layout)
 
 
 def speed_up(model: nn.Module) -> None:
-    """Put CpuDropout in the place of each nn.Dropout. Neither holds weights."""
-    keep_freed_memory()
-    for parent in list(model.modules()):
-        if isinstance(parent, Attention):
-            parent.forward = forgetful(parent.forward)  # type: ignore[method-assign]
-        for name, module in parent.named_children():
-            if isinstance(module, nn.Dropout):
-                setattr(parent, name, CpuDropout(module.p).train(module.training))
+    """Give each module the subclass above that stands for it. None adds weights or state."""
+    faster = {nn.Dropout: CpuDropout, Attention: ForgetfulAttention}
+    for module in model.modules():
+        module.__class__ = faster.get(type(module), type(module))

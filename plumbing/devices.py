@@ -1,18 +1,24 @@
-"""Which device to compute on, and in what precision."""
+"""Which device to compute on, in what precision, and what keeps its memory small."""
 
+import ctypes
 import os
 import platform
 import shutil
 import subprocess
-import sys
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+
+from data import Batch
+from plumbing.notes import say
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+ANOTHER_TORCH = 'install the build of torch for your card (see "GPUs" in docs/usage.md)'
 
 
 def default_device() -> str:
@@ -20,12 +26,10 @@ def default_device() -> str:
         return "cuda"
     if torch.backends.mps.is_available():
         return "mps"
-    hidden = "CUDA_VISIBLE_DEVICES" in os.environ
-    if not hidden and (smi := shutil.which("nvidia-smi")):
+    if "CUDA_VISIBLE_DEVICES" not in os.environ and (smi := shutil.which("nvidia-smi")):
         if subprocess.run([smi, "-L"], capture_output=True).stdout.startswith(b"GPU"):
-            cure = "update its driver" if torch.version.cuda else "install a CUDA build of torch"
             problem = f"torch {torch.__version__} cannot use this computer's NVIDIA card"
-            print(f"{problem}, so the CPU is used: {cure} (see README.md)", file=sys.stderr)
+            say(f"{problem}, so the CPU is used: update its driver, or {ANOTHER_TORCH}")
     return "cpu"
 
 
@@ -33,12 +37,13 @@ def pick_device(name: str | None) -> torch.device:
     name = name or default_device()
     try:
         device = torch.device(name)
-        torch.zeros(1, device=device).item()
+        torch.ones(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = f"torch {torch.__version__}: {str(error).splitlines()[0]}"
-        raise ValueError(f"--device {name} cannot be used ({reason}): try --device cpu") from None
-    if device.type == "cuda" and device.index is not None:
-        torch.cuda.set_device(device)
+        advice = ANOTHER_TORCH if name.startswith("cuda") else "give cpu, cuda or mps"
+        if "no kernel image" in reason:
+            advice += '; a GTX 10-series card needs cu126 and "torch<2.15"'
+        raise ValueError(f"--device {name} cannot be used ({reason}): {advice}") from None
     return device
 
 
@@ -49,6 +54,56 @@ def best_precision(device: torch.device) -> str:
     if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported():
         return "bf16"
     return "fp32"
+
+
+def prepare(name: str | None, precision: str | None, rows: int = 24) -> tuple[torch.device, str]:
+    """The device, and the precision or else its best. Every command calls this before any pass.
+
+    It sets up the whole process for passes of `rows` rows.
+    """
+    device = pick_device(name)
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
+    precision = precision or best_precision(device)
+    if precision not in ("fp32", best_precision(device)):
+        say(f"this run goes on in {precision}, as it began: if that is slow here, add --fp32")
+    # cuDNN's attention builds a plan for each new length, and an epoch has some 300 of them.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    if device.type == "cpu":
+        # glibc hands large blocks back to the system, which must then zero them again every step.
+        if platform.libc_ver()[0] == "glibc":
+            M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+            ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, -1)
+            ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
+        # oneDNN compiles a GELU for each number of tokens, and keeps the last 1,024. Each lies
+        # where its pass had room, and cuts the freed memory into ever smaller pieces. In fp32 none
+        # is worth keeping. In bf16 the matrix products are oneDNN's too, and every layer needs the
+        # same ones: attention's for each row, and the linear layers'.
+        kernels = 0 if precision == "fp32" else 8 * rows + 32
+        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", str(kernels))
+        if kernels:  # torch keeps their descriptions in a cache of its own, whose size cannot be 0
+            os.environ.setdefault("LRU_CACHE_CAPACITY", str(kernels))
+    return device, precision
+
+
+def pass_size(device: torch.device, batch_size: int, micro_batch: int | None) -> int:
+    """Windows in a training pass. On MPS, attention with dropout keeps its whole matrix."""
+    return micro_batch or (min(batch_size, 4) if device.type == "mps" else batch_size)
+
+
+def in_few_shapes(batch: Batch, longest: int) -> Batch:
+    """Round L up to 64s, and T to 256s by packing some padding too. The mask still hides it."""
+    L = batch.mask.shape[1]
+    names = "ids", "segments", "mask", "context", "prior"
+    grids = {name: F.pad(getattr(batch, name), (0, min(-L % 64, longest - L))) for name in names}
+    packed = grids["mask"].flatten().clone()
+    packed[(~packed).nonzero()[: -len(batch.slots) % 256]] = True
+    return replace(batch, **grids, slots=packed.nonzero()[:, 0])
+
+
+def send(batch: Batch, device: torch.device, longest: int) -> Batch:
+    """MPS compiles a graph for each shape that it meets, and keeps them all."""
+    return (in_few_shapes(batch, longest) if device.type == "mps" else batch).to(device)
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager:

@@ -1,15 +1,13 @@
-"""Whose folder is this? A run gets one of its own, and replaces nobody's files. See docs/runs.md.
+"""Run folders: whose they are, and which experiment each holds. docs/runs.md has the format.
 
-A run folder goes through these states:
-
-    run.json  ->  + checkpoint.safetensors  ->  + model.safetensors  ->  + metrics.json
-    claimed       training                      trained                  finished
+run.json  ->  + checkpoint.safetensors  ->  + model.safetensors  ->  + metrics.json
+claimed       training                      trained                  finished
 """
 
 import hashlib
 import json
 import os
-import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,105 +15,156 @@ from typing import Any
 
 import torch
 
-from plumbing.checkpoints import CHECKPOINT
-from plumbing.devices import best_precision
+from plumbing.devices import environment
 from plumbing.models import FORMAT_VERSION, WEIGHTS, check_version
-from plumbing.reading import read_json
-from plumbing.tokenizer import TOKENIZER_FILES
-from plumbing.writing import clear_scratch, lock, write_json
+from plumbing.notes import say
+from plumbing.reading import digest, field, read_json
+from plumbing.run import CHECKPOINT, TRAINING
+from plumbing.writing import check_output, clear_scratch, lock, write_json
 
 METRICS = "metrics.json"
-TRAINING_KEYS = {"steps", "train_seconds", "loss"}
 ELSEWHERE = "choose another --out, or delete the folder"
-
-
-def default_folder(run: dict[str, Any]) -> Path:
-    """The main settings in words, and a hash that tells apart runs that share those."""
-    method = run["debias"] + "-pg" * run["pg"] + "-hc" * run["hc"]
-    tag = hashlib.sha256(json.dumps(run, sort_keys=True).encode()).hexdigest()[:6]
-    return Path("runs", f"{run['split']}-{method}-seed{run['seed']}-{tag}")
-
-
-def keys_of(path: Path) -> set[str]:
-    try:
-        return set(read_json(path))
-    except (OSError, ValueError):
-        return set()
+# Each file that a run writes -> one that it always writes earlier, and its own mark, if any.
+FILES = {
+    "run.json": ("run.json", r'\A\{\s*"format_version": \d+,\s*"identity": \{[^}]*"debias"'),
+    ".lock": ("run.json", ""),
+    CHECKPOINT: ("run.json", ""),
+    TRAINING: ("run.json", r'\A\{\s*"steps": \d+,\s*"train_seconds"'),
+    "config.json": ("run.json", r'"pghc": \{'),
+    "tokenizer.json": ("config.json", ""),
+    "tokenizer_config.json": ("config.json", ""),
+    "vocab.txt": ("config.json", None),  # never written, but it would be taken for the run's
+    WEIGHTS: ("config.json", ""),
+    "predictions.json": (WEIGHTS, ""),
+    METRICS: (WEIGHTS, ""),
+}
 
 
 def check_folder(folder: Path) -> None:
-    """Refuse a folder where training would replace anything but an unfinished run's own files.
-
-    A file shows that it is ours by its keys, or by coming after one that does.
-    """
-    claimed = {"format_version", "identity"} <= keys_of(folder / "run.json")
-    configured = claimed and "pghc" in keys_of(folder / "config.json")
-    trained = configured and (folder / WEIGHTS).exists()
-    ours = {
-        "run.json": claimed,
-        CHECKPOINT: claimed,
-        "training.json": claimed and keys_of(folder / "training.json") == TRAINING_KEYS,
-        **dict.fromkeys(["config.json", *TOKENIZER_FILES, WEIGHTS], configured),
-        **dict.fromkeys(["predictions.json", METRICS], trained),
-        ".lock": claimed
-        or not (folder / ".lock").exists()
-        or not (folder / ".lock").stat().st_size,
-    }
-    for name, own in ours.items():
-        if not own and os.path.lexists(folder / name):
-            raise ValueError(f"{folder} has a {name} of its own: choose another --out")
-    if claimed:
-        stored = read_json(folder / "run.json")
-        check_version(stored, folder)
-        if not isinstance(stored["identity"], dict) or "debias" not in stored["identity"]:
-            raise ValueError(f"{folder} has a run.json of its own: choose another --out")
+    """Refuse a folder where training would replace anything but an unfinished run's own files."""
+    for name, (earlier, mark) in FILES.items():
+        follows = (folder / earlier).exists() and (folder / earlier).stat().st_size
+        check_output(folder / name, mark if follows else None, "--out")
     if (folder / METRICS).exists():
         raise ValueError(f"{folder} holds a finished run: {ELSEWHERE}")
 
 
-def has_begun(folder: Path) -> bool:
-    return (folder / CHECKPOINT).exists() or (folder / WEIGHTS).exists()
+def read_run(folder: Path) -> dict[str, Any]:
+    """run.json, in today's format."""
+    stored = read_json(folder / "run.json")
+    check_version(stored, folder)
+    identity = field(stored, "identity", str(folder / "run.json"), dict)
+    if stored["format_version"] < 3:
+        # The KL once came before the prior unless it was named, whether that mattered or not.
+        if identity.get("pg") and identity.get("debias") in ("bp", "lm", "poe"):
+            identity.setdefault("kl_after_prior", False)
+        elif not identity.get("pg") or identity.get("debias") in ("none", "rp", "move", "lineup"):
+            identity.pop("kl_after_prior", None)
+        # Format 1 names no precision: it was a GPU's best, or else fp32.
+        stored.setdefault("precision", None if torch.cuda.is_available() else "fp32")
+    return stored
 
 
-def can_continue(folder: Path, identity: dict[str, Any]) -> bool:
-    """Does the folder hold this very run, begun and not finished?"""
-    stopped = has_begun(folder) and not (folder / METRICS).exists()
-    return stopped and read_json(folder / "run.json").get("identity") == identity
+def stopped_run(folder: Path) -> dict[str, Any]:
+    """The run.json of a run that has begun and not finished; otherwise nothing."""
+    has = {name for name in FILES if (folder / name).is_file()}
+    begun = "run.json" in has and has & {CHECKPOINT, WEIGHTS}
+    return read_run(folder) if begun and METRICS not in has else {}
 
 
-def format_of(folder: Path) -> int:
-    """A run keeps the format that it began in, and with it that format's way of reading text."""
-    check_folder(folder)
-    return read_json(folder / "run.json")["format_version"] if has_begun(folder) else FORMAT_VERSION
+def as_it_began(out: str | None, name: str, default: Any) -> Any:
+    """A setting that was not given: that of the stopped run in `out`, or else the default."""
+    value = stopped_run(Path(out)).get("identity", {}).get(name, default) if out else default
+    if value != default:
+        say(f"{out} goes on with {name}={value}, as it began")
+    return value
 
 
-@contextmanager
-def claim(
-    folder: Path, identity: dict[str, Any], device: torch.device, fp32: bool
-) -> Iterator[str]:
-    """Hold `folder` for the run that `identity` describes, and give that run's precision."""
-    check_folder(folder)  # before the lock, to leave no trace in someone else's folder
-    with lock(folder / ".lock", f"another process is training in {folder}"):
-        version = format_of(folder)  # and after, in case that other process has just finished
-        clear_scratch(folder)
-        precision = best = best_precision(device)
-        if has_begun(folder):
-            stored = read_json(folder / "run.json")
-            old = stored["identity"]
-            differ = [
-                f"{k} was {old.get(k)}, now {identity.get(k)}"
-                for k in identity | old
-                if old.get(k) != identity.get(k)
+def method_of(settings: dict[str, Any]) -> str:
+    """Such as "none", "lm+hc" or "lm+pg+hc"."""
+    return settings["debias"] + "+pg" * settings["pg"] + "+hc" * settings["hc"]
+
+
+def method_name(method: str) -> str:
+    """The same as the paper writes it: "none", "lm + HC" or "lm + PGHC"."""
+    debias, *parts = method.split("+")
+    return f"{debias} + {''.join(parts).upper()}" if parts else debias
+
+
+class Folder:
+    """One run's folder. A run is known by its settings and by its files' contents."""
+
+    def __init__(self, out: str | None, settings: dict[str, Any], files: dict[str, str | Path]):
+        self.began = time.monotonic()
+        self.digests = {name: digest(file) for name, file in files.items()}
+        self.identity = settings | {name: f"sha256 {d[:16]}" for name, d in self.digests.items()}
+        self.method = method_of(settings)
+        tag = hashlib.sha256(json.dumps(self.identity, sort_keys=True).encode()).hexdigest()[:6]
+        name = f"{settings['split']}-{self.method.replace('+', '-')}-seed{settings['seed']}-{tag}"
+        self.path = Path(out or Path("runs", name))
+        check_folder(self.path)  # before the lock, to leave no trace in someone else's folder
+        self.precision = stopped_run(self.path).get("precision")
+
+    @contextmanager
+    def claim(self, device: torch.device, precision: str) -> Iterator[None]:
+        """Keep other processes out, and refuse to go on with any run but this one."""
+        with lock(self.path / ".lock", f"another process is training in {self.path}"):
+            check_folder(self.path)  # again, in case that other process has just finished
+            clear_scratch(self.path)
+            old, new = stopped_run(self.path).get("identity", self.identity), self.identity
+            if differ := [key for key in new | old if old.get(key) != new.get(key)]:
+                changes = "; ".join(f"{k} was {old.get(k)}, now {new.get(k)}" for k in differ)
+                raise ValueError(f"{self.path} holds another run ({changes}): {ELSEWHERE}")
+            record = {"format_version": FORMAT_VERSION, "identity": new, "precision": precision}
+            write_json(self.path / "run.json", record)
+            what = f"{method_name(self.method)} on {new['split']}"
+            say(f"{self.path}: {what}, on {device} in {precision}")
+            if new["hc"]:
+                say("with HC, the model will load only here; with --no-hc, in transformers too")
+            self.where = environment(device) | {"precision": precision}
+            yield
+
+    def is_trained(self) -> bool:
+        return (self.path / WEIGHTS).exists()
+
+    def finish(self, predictions: dict[str, str], scores: dict, settings: dict) -> dict:
+        """Store the answers to dev, and the metrics, which mark the run as finished."""
+        (self.path / CHECKPOINT).unlink(missing_ok=True)
+        write_json(self.path / "predictions.json", predictions)
+        metrics = scores | {
+            "config": settings | {"out": str(self.path)},
+            "sha256": self.digests,
+            **read_json(self.path / TRAINING),
+            "seconds": round(time.monotonic() - self.began, 1),
+            **self.where,
+            "format_version": FORMAT_VERSION,
+        }
+        write_json(self.path / METRICS, metrics)
+        return metrics
+
+
+def group_by_setting(runs: list[str]) -> dict[str, list[str]]:
+    """A name for each setting -> its seeds. Any other model stands alone, under its own name."""
+    distinct = {os.path.realpath(run): run for run in runs}.values()
+    known = {run: read_run(Path(run))["identity"] for run in distinct if is_run(Path(run))}
+    groups: dict[str, list[str]] = {}
+    for run in distinct:
+        name = run
+        if mine := known.get(run):
+            title = method_of(mine), mine["split"]
+            alike = [
+                other for other in known.values() if (method_of(other), other["split"]) == title
             ]
-            if differ:
-                raise ValueError(f"{folder} holds another run ({'; '.join(differ)}): {ELSEWHERE}")
-            # Format 1 names no precision: it was in fp32 on a CPU, and in a GPU's best.
-            precision = stored.get("precision", "fp32" if device.type == "cpu" else best)
-        if fp32:
-            precision = "fp32"
-        if precision not in ("fp32", best):
-            advice = "if that is slow here, add --fp32"
-            print(f"this run goes on in {precision}, as it began: {advice}", file=sys.stderr)
-        record = {"format_version": version, "identity": identity, "precision": precision}
-        write_json(folder / "run.json", record)
-        yield precision
+            keys = dict.fromkeys(key for other in alike for key in other if key != "seed")
+            differ = [key for key in keys if any(o.get(key) != mine.get(key) for o in alike)]
+            seeds = [o["seed"] for o in alike if all(o.get(key) == mine.get(key) for key in differ)]
+            # Two runs with one seed are a copy, or were made by different code. Neither is luck.
+            if len(set(seeds)) == len(seeds):
+                words = [f"{key}={mine.get(key)}" for key in differ]
+                name = ", ".join([f"{method_name(title[0])} on {title[1]}", *words])
+        groups.setdefault(name, []).append(run)
+    return groups
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / "run.json").is_file() and "identity" in read_json(folder / "run.json")

@@ -1,6 +1,5 @@
 """Readers, from and to folders in Hugging Face's layout."""
 
-import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,14 @@ import bert
 from data import Encoder
 from pghc import Reader
 from plumbing import cpu_speed
-from plumbing.hub import locate
-from plumbing.other_readers import load_other
+from plumbing.downloads import locate
+from plumbing.notes import say
+from plumbing.other_models import load_other
 from plumbing.reading import read_json
-from plumbing.tokenizer import TOKENIZER_FILES, load_tokenizer, longest_input, save_tokenizer
+from plumbing.tokenizer import TOKENIZER_FILES, load_tokenizer, longest_input, ready, save_tokenizer
 from plumbing.writing import write_json, write_tensors
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 WEIGHTS = "model.safetensors"
 
 
@@ -41,11 +41,9 @@ def head_tensors(reader: Reader) -> dict[str, Tensor]:
 
 
 def place(reader: Reader, device: torch.device) -> Reader:
-    """Move a reader to the device, and make the settings that are faster there."""
+    """Move a reader to the device, in the form that is faster there."""
     if device.type == "cpu":
         cpu_speed.speed_up(reader)
-    # cuDNN's attention builds a plan for each new length, and an epoch has some 300 of them.
-    torch.backends.cuda.enable_cudnn_sdp(False)
     return reader.to(device)
 
 
@@ -71,16 +69,15 @@ class Source:
         first, *shards = bert.weight_files(self.folder)
         return {"model": first} | {path.name: path for path in shards + small if path.exists()}
 
-    def encoder(
-        self, max_length: int, context_first: bool, version: int = FORMAT_VERSION
-    ) -> Encoder:
-        tokenizer, limit = load_tokenizer(self.folder, version), self.config.max_position_embeddings
+    def encoder(self, max_length: int, context_first: bool) -> Encoder:
+        limit = self.config.max_position_embeddings
         if max_length > limit:
             raise ValueError(
                 f"--max-length {max_length} is above the {limit} positions of {self.name}"
             )
-        if tokenizer.get_vocab_size() > self.config.vocab_size:
-            raise ValueError(f"{self.name}: the tokenizer has more tokens than the model")
+        if max_length > (made_for := longest_input(self.folder)):
+            say(f"{self.name} was made for --max-length {made_for}, says its model_max_length")
+        tokenizer = ready(load_tokenizer(self.folder), self.config.vocab_size, self.name)
         return Encoder(tokenizer, max_length, context_first)
 
     def reader(self, hc: bool, trained: bool = False) -> Reader:
@@ -94,15 +91,15 @@ class Source:
             bert.fill(head_tensors(reader), weights, self.name)
         elif has_head:
             advice = f"{'--no-hc' if hc else '--hc'} would keep its own"
-            print(f"{self.name}: starting a new span head; {advice}", file=sys.stderr)
+            say(f"{self.name}: starting a new span head; {advice}")
         return reader
 
 
 def load_trained(name: str, device: torch.device) -> tuple[Any, Encoder]:
     """A run, or anyone's extractive reader, ready to answer. A BERT goes through bert.py."""
-    if (kind := read_config(name).get("model_type", "bert")) not in ("bert", "bert-hc"):
-        other, encoder = load_other(name, kind)
-        return other.eval().to(device), encoder
+    if read_config(name).get("model_type", "bert") not in ("bert", "bert-hc"):
+        other, encoder = load_other(name)
+        return other.to(device), encoder
     source = Source(name)
     length = min(source.config.max_position_embeddings, longest_input(source.folder), 512)
     theirs = {"format_version": FORMAT_VERSION, "max_length": length, "context_first": False}

@@ -1,5 +1,9 @@
-"""Counts of what was moved or left out of a file, so that nothing is lost in silence."""
+"""What the user is told: nothing is left out in silence, and their own text stays text."""
 
+import os
+import re
+import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -25,22 +29,40 @@ NOTES = {
     "one_sentence": "of the questions drawn have a context of one sentence: not probed",
     "several_sentences": "of the questions drawn have an answer that spans sentences: not probed",
     "unplaced_answer": "of the questions drawn have an answer that the context lacks: not probed",
+    "same_answer": "of the questions drawn share their answer with an earlier one: not probed",
     "too_long": "of the questions drawn have sentences too long for one window: not probed",
 }
 
 
+def printable(text: str) -> str:
+    """Someone's text on one line, with what a terminal would obey written out: "\\x1b[2J"."""
+    obeyed = "[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
+    return re.sub(obeyed, lambda found: ascii(found[0])[1:-1], re.sub(r"[\t\r\n]+", " ", text))
+
+
+def say(message: str) -> None:
+    print(printable(message), file=sys.stderr)
+
+
+def to_paste(name: str, *arguments: object) -> str:
+    """A command to paste into a shell: "python ask.py ...", or once installed, "pghc ask ..."."""
+    installed = Path(__file__).parents[1].name == "_pghc"
+    words = [*(["pghc", name] if installed else ["python", f"{name}.py"]), *map(str, arguments)]
+    return printable(subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words))
+
+
 class Notes(dict[str, int]):
-    """The counts for one file: each is shown once and kept for metrics.json.
+    """The counts for one file: each is shown once and kept for metrics.json."""
 
-    With no file, None, they are not shown.
-    """
-
-    def __init__(self, source: str | Path | None):
+    def __init__(self, source: str | Path):
         self.source = source
 
     def add(self, kind: str, ids: list[str]) -> None:
         if ids:
             self[kind] = len(ids)
-        if ids and self.source:
             named = ", ".join(map(repr, ids[:3])) + (", ..." if len(ids) > 3 else "")
-            print(f"{self.source}: {len(ids)} {NOTES[kind]} ({named})", file=sys.stderr)
+            say(f"{self.source}: {len(ids)} {NOTES[kind]} ({named})")
+
+    def add_all(self, ids_by_kind: dict[str, list[str]]) -> None:
+        for kind, ids in ids_by_kind.items():
+            self.add(kind, ids)

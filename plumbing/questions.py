@@ -1,4 +1,4 @@
-"""Files of questions, in SQuAD's form or one like it, and files of predictions."""
+"""Files of questions, in SQuAD's form or one like it; and of their predictions and paraphrases."""
 
 import re
 from collections import Counter
@@ -9,9 +9,10 @@ from typing import Any
 from data import Question
 from plumbing.notes import Notes
 from plumbing.reading import field, read_values
-from plumbing.sentences import is_unmarked
+from sentences import is_unmarked
 
 EXPECTED = 'SQuAD JSON ({"data": [...]}) or JSON lines of {id, context, question, answers}'
+PARAPHRASES = "JSON lines of {id, question, paraphrase}"
 
 
 def records(value: Any, place: str, kind: str = "record") -> Iterator[tuple[Any, Any, str]]:
@@ -41,7 +42,7 @@ def offset(answer: Any, where: str) -> int:
     start = field(answer, "answer_start", where, int, str, float)
     if not re.fullmatch(r"\s*-?\d+(\.0)?\s*", str(start)):
         raise ValueError(f"{where}: 'answer_start' should be a whole number, not {start!r:.40}")
-    return int(float(start))
+    return int(str(start).partition(".")[0])
 
 
 def read_mrqa(qa: dict, context: str, where: str) -> list[tuple[str, int]]:
@@ -175,3 +176,49 @@ def read_predictions(path: str | Path) -> dict[str, str]:
     if len(values) != 1 or not isinstance(values[0], dict):
         raise ValueError(f"{path} is not a predictions file; expected {expected}")
     return {id: field(values[0], id, f"{path} (expected {expected})", str) for id in values[0]}
+
+
+def same(one: str, other: str) -> bool:
+    return one.lower().split() == other.lower().split()
+
+
+def read_paraphrases(path: str, questions: list[Question]) -> tuple[dict[str, str], Notes]:
+    """id -> paraphrase, for those of `questions` that the file really rewords."""
+    rows, notes = {}, Notes(path)
+    for n, row in enumerate(read_values(path, PARAPHRASES), 1):
+        where = f"{path} (expected {PARAPHRASES}): record {n}"
+        if (id := str(field(row, "id", where, str, int))) in rows:
+            raise ValueError(f"{path}: the id {id!r} is used twice")
+        rows[id] = field(row, "question", where, str), field(row, "paraphrase", where, str)
+    listed = [q for q in questions if q.id in rows]
+    matched = [q for q in listed if same(q.text, rows[q.id][0])]
+    if not matched:
+        raise ValueError(f"{path} matches none of the questions in use, by id and text")
+    found = {q.id: p for q in matched if (p := rows[q.id][1]).strip() and not same(p, q.text)}
+    notes.add("unpaired", [q.id for q in questions if q.id not in rows])
+    notes.add("other_question", [q.id for q in listed if not same(q.text, rows[q.id][0])])
+    notes.add("unchanged", [q.id for q in matched if q.id not in found])
+    return found, notes
+
+
+def read_reworded(path: str, questions: list[Question]) -> tuple[dict[int, Question], Notes]:
+    """The place of each of `questions` that the file rewords -> that rewording."""
+    first = read_values(path, f"{EXPECTED}, or {PARAPHRASES}")[:1]
+    if first and isinstance(first[0], dict) and "paraphrase" in first[0]:
+        found, notes = read_paraphrases(path, questions)
+        others = [q._replace(text=found[q.id]) for q in questions if q.id in found]
+    else:
+        others, notes = read_questions(path)
+    with_id = {other.id: other for other in others}
+    by_id = {i: with_id[q.id] for i, q in enumerate(questions) if q.id in with_id}
+    by_order = dict(enumerate(others)) if len(others) == len(questions) else {}
+    # Ids can be shared by chance, and order lost. So either is trusted only if all of its pairs
+    # have one context and share an answer.
+    for pairs in by_id, by_order:
+        both = [(questions[i], other) for i, other in pairs.items()]
+        if both and all(a.context == b.context and {*a.answers} & {*b.answers} for a, b in both):
+            if not notes.keys() & {"unpaired", "other_question", "unchanged"}:
+                notes.add("unpaired", [q.id for i, q in enumerate(questions) if i not in pairs])
+            notes.add("unknown", sorted(with_id.keys() - {other.id for _, other in both}))
+            return pairs, notes
+    raise ValueError(f"{path} does not reword --dev: give its questions the same ids, or order")

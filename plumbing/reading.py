@@ -12,6 +12,13 @@ from pathlib import Path
 from typing import Any
 
 MAX_BYTES = 2**30  # after decompression; SQuAD's training file is 30 MB
+# What is read of a Parquet file. A column that we never use may hold what Python cannot take.
+COLUMNS = "id|qid|context|question|paraphrase|answers|text|answer_start|is_impossible|char_spans"
+
+
+def check_size(size: int, path: str | Path) -> None:
+    if size > MAX_BYTES:
+        raise ValueError(f"{path} is over the limit of {MAX_BYTES:,} bytes, uncompressed")
 
 
 def read_all(stream: Any, path: str | Path) -> bytes:
@@ -19,8 +26,7 @@ def read_all(stream: Any, path: str | Path) -> bytes:
     raw = bytearray()
     while piece := stream.read(2**24):
         raw += piece
-        if len(raw) > MAX_BYTES:
-            raise ValueError(f"{path} is over the limit of {MAX_BYTES:,} bytes, uncompressed")
+        check_size(len(raw), path)
     return bytes(raw)
 
 
@@ -53,7 +59,17 @@ def read_parquet(raw: bytes, path: str | Path) -> list[Any]:
     except ImportError:
         raise ValueError(f'{path} is Parquet, which needs: pip install ".[parquet]"') from None
     try:
-        return pyarrow.parquet.ParquetFile(pyarrow.BufferReader(raw)).read().to_pylist()
+        file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(raw))
+        used = rf"(^|\.)({COLUMNS})(\.(list|element|item))*$"
+        columns = [column.path for column in file.schema if re.search(used, column.path)]
+        # A value that is stored once can fill every row, so rows are unpacked a few at a time.
+        stored = sum(file.metadata.row_group(i).total_byte_size for i in range(file.num_row_groups))
+        check_size(stored, path)
+        parts, size = [], 0
+        for part in file.iter_batches(min(MAX_BYTES // (4 * stored + 1) + 1, 1024), None, columns):
+            parts.append(part)
+            check_size(size := size + part.nbytes, path)
+        return [row for part in parts for row in part.to_pylist()]
     except (pyarrow.ArrowException, OSError) as error:
         raise ValueError(f"{path} is a damaged Parquet file ({error})") from None
 

@@ -1,39 +1,25 @@
-"""Everything around the training loop: its inputs, its folder, signals, saving and resuming."""
+"""The steps of a run that can stop anywhere: checkpoints, signals, and a bar of its progress."""
 
-import copy
 import shutil
 import signal
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
 from tqdm import tqdm
 
-from pghc import Reader
-from plumbing import cpu_speed, devices, folders, format_1, models, squad
-from plumbing.checkpoints import CHECKPOINT, load_checkpoint, save_checkpoint
-from plumbing.names import method_name
-from plumbing.questions import read_questions
-from plumbing.reading import digest, read_json
-from plumbing.tokenizer import longest_input
-from plumbing.writing import write_json
+from plumbing.notes import say
+from plumbing.writing import write_json, write_tensors
 
-# These settings say how a run is carried out, not what it computes. They may change on the way.
-FREE = ("out", "device", "micro_batch", "save_every", "fp32")
-KL = "kl_after_prior"
-
-
-def deciding(s: Any) -> dict[str, Any]:
-    """The settings that decide a run's result. Runs that agree on these are the same experiment."""
-    idle = FREE if s.pg_meets_prior() else (*FREE, KL)
-    return {name: value for name, value in asdict(s).items() if name not in idle}
+CHECKPOINT = "checkpoint.safetensors"
+TRAINING = "training.json"
 
 
 def about(minutes: float) -> str:
@@ -42,181 +28,119 @@ def about(minutes: float) -> str:
     return f"about {minutes:.0f} minutes" if minutes < 90 else f"about {minutes / 60:.1f} hours"
 
 
-@contextmanager
-def deferred_signals(folder: Path) -> Iterator[list[int]]:
-    """Note Ctrl-C and SIGTERM in a list, and exit only once the block has saved its work."""
-    received: list[int] = []
-    before = {
-        number: signal.signal(number, lambda number, _: received.append(number))
-        for number in (signal.SIGINT, signal.SIGTERM)
-    }
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-    if received:
-        print(f"stopped, and saved in {folder}: the same command continues", file=sys.stderr)
-        raise SystemExit(128 + received[0])
-
-
 class Run:
-    """One run of train.py. Making it only reads; `with run:` takes hold of its folder."""
+    """Inside `with`, Ctrl-C and SIGTERM are only noted, and obeyed once the work is saved."""
 
-    def __init__(self, settings: Any):
-        s = self.settings = copy.copy(settings)
-        self.began = time.monotonic()
-        if s.out:
-            folders.check_folder(Path(s.out))
-        self.device = devices.pick_device(s.device)
-        files = {"train": s.train or squad.download("train"), "dev": s.dev or squad.download("dev")}
-        self.notes = {}
-        self.dev, self.notes["dev"] = read_questions(files["dev"])
-        self.questions, self.notes["train"] = read_questions(files["train"])
-        self.source = models.Source(s.model)
-
-        # A run is known by its settings and by what is in its files, wherever they are kept.
-        files |= {"paraphrases": s.paraphrases} if s.paraphrases else {}
-        self.digests = {name: digest(f) for name, f in (files | self.source.files()).items()}
-        self.identity = deciding(s) | {name: f"sha256 {d[:16]}" for name, d in self.digests.items()}
-        self.folder = self.folder_for(self.identity)
-        self.find_earlier_run()
-        self.version = folders.format_of(self.folder)
-        if self.version == 1:
-            texts = {q.context: format_1.Text(q.context) for q in self.questions}
-            self.questions = [q._replace(context=texts[q.context]) for q in self.questions]
-        self.encoder = self.source.encoder(s.max_length, s.context_first, self.version)
-        if s.max_length > (made_for := longest_input(self.source.folder)):
-            advice = f"--max-length {made_for} would keep to that"
-            print(f"{s.model} has a model_max_length of {made_for}: {advice}", file=sys.stderr)
+    def __init__(
+        self,
+        folder: Path,
+        model: nn.Module,
+        adam: torch.optim.Optimizer,
+        scaler: torch.amp.GradScaler,
+        save_every: int,
+    ):
+        self.folder, self.save_every = folder, save_every
+        self.model, self.adam, self.scaler = model, adam, scaler
+        self.losses: list[float] = []  # one for each step done
         self.recent: list[Tensor] = []  # losses that are still on the device
+        self.unchanged: dict[str, list[int]] = {}  # a remedy -> windows left as they were, of all
+        self.began = time.monotonic()
+        self.signals: list[int] = []
 
-    def folder_for(self, identity: dict[str, Any]) -> Path:
-        return Path(self.settings.out or folders.default_folder(identity))
-
-    def find_earlier_run(self) -> None:
-        """If a release before 0.4.0 left this run unfinished, go on with it, as it began.
-
-        There the KL came before the prior by default, and an identity named it only if it was
-        set to come after, whether that mattered or not.
-        """
-        s = self.settings
-        earlier = {name: value for name, value in self.identity.items() if name != KL}
-        if not s.pg_meets_prior():
-            earlier[KL] = True
-        folder = self.folder_for(earlier)
-        begun_today = folders.can_continue(self.folder, self.identity)
-        if folders.can_continue(folder, earlier) and not begun_today:
-            self.folder, self.identity = folder, earlier
-            if s.pg_meets_prior() and s.kl_after_prior:
-                s.kl_after_prior = False
-                began = f"{folder} goes on with the KL before the prior, as it began"
-                print(f"{began}: for today's default, {folders.ELSEWHERE}", file=sys.stderr)
-
-    def __enter__(self) -> "Run":
-        self.held = ExitStack()
-        claim = folders.claim(self.folder, self.identity, self.device, self.settings.fp32)
-        self.precision = self.held.enter_context(claim)
-        s = self.settings
-        if self.device.type == "cpu":
-            cpu_speed.keep_few_kernels(self.precision, s.pass_size())
-        what = f"{method_name(s.debias, s.pg, s.hc)} on {s.split}"
-        print(f"{self.folder}: {what}, on {self.device} in {self.precision}", file=sys.stderr)
+    def __enter__(self) -> Self:
+        self.handlers = {
+            number: signal.signal(number, lambda number, _: self.signals.append(number))
+            for number in (signal.SIGINT, signal.SIGTERM)
+        }
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.held.close()
+    def __exit__(self, error: object, *_: object) -> None:
+        for number, handler in self.handlers.items():
+            signal.signal(number, handler)
+        if self.signals and error in (None, SystemExit):
+            say(f"stopped, and saved in {self.folder}: the same command continues")
+            sys.exit(128 + self.signals[0])
 
-    def allow_answers_of(self, tokens: int) -> None:
-        """The limit is stored with the model. Format 1 knew only the default."""
-        if self.version > 1:
-            self.encoder.max_answer = tokens
+    def save(self) -> None:
+        tensors = {f"model/{name}": tensor for name, tensor in self.model.state_dict().items()}
+        for name, parameter in self.model.named_parameters():
+            tensors |= {f"{kind}/{name}": t for kind, t in self.adam.state[parameter].items()}
+        seconds, scale = time.monotonic() - self.began, self.scaler.get_scale()
+        for name, value in {"losses": self.losses, "seconds": seconds, "scale": scale}.items():
+            tensors[f"progress/{name}"] = torch.tensor(value, dtype=torch.float64)
+        tensors |= {f"unchanged/{name}": torch.tensor(n) for name, n in self.unchanged.items()}
+        write_tensors(self.folder / CHECKPOINT, tensors)
 
-    def is_trained(self) -> bool:
-        return (self.folder / models.WEIGHTS).exists()
+    def load(self) -> None:
+        try:
+            stored = load_file(self.folder / CHECKPOINT)
+            # Before format 3, the mixin's gate lay outside the mixin.
+            saved = {key.replace("/trust.", "/mix.trust."): t for key, t in stored.items()}
+            self.model.load_state_dict({k: saved[f"model/{k}"] for k in self.model.state_dict()})
+            state = {
+                i: {k: saved[f"{k}/{name}"].clone() for k in ("step", "exp_avg", "exp_avg_sq")}
+                for i, (name, _) in enumerate(self.model.named_parameters())
+            }
+        except (SafetensorError, KeyError) as error:
+            raise ValueError(
+                f"{self.folder / CHECKPOINT} is damaged ({error}): delete it"
+            ) from None
+        self.adam.load_state_dict(self.adam.state_dict() | {"state": state})
+        if (scale := saved["progress/scale"].item()) != 1:  # only fp16 has a scale to hand on
+            self.scaler.load_state_dict(self.scaler.state_dict() | {"scale": scale})
+        self.losses = saved["progress/losses"].tolist()
+        self.began -= saved["progress/seconds"].item()
+        counts = [key for key in saved if key.startswith("unchanged/")]
+        self.unchanged = {key.partition("/")[2]: saved[key].tolist() for key in counts}
+        say(f"continuing from step {len(self.losses)}")
 
-    def reader(self) -> Reader:
-        """The pretrained model; or, if only its scoring is left to do, this run's own."""
-        if self.is_trained():
-            return models.load_trained(str(self.folder), self.device)[0]
-        return models.place(self.source.reader(self.settings.hc), self.device)
-
-    def steps(self, total: int, trainer: Any) -> Iterator[int]:
-        """The steps that are left to take. Saves between them, and the model after the last."""
-        model, adam, scaler = trainer.model, trainer.adam, trainer.scaler
-        losses: list[float] = []  # one for each step done
-        began = looked = time.monotonic()
+    def steps(self, total: int) -> Iterator[int]:
+        """The steps that are left to take. It saves between them, and sums up after the last."""
         if (self.folder / CHECKPOINT).exists():
-            saved = load_checkpoint(self.folder, model, adam)
-            if saved["scale"] != 1:  # steps in another precision had no scale to hand on
-                scaler.load_state_dict(scaler.state_dict() | {"scale": saved["scale"]})
-            losses, began = saved["losses"], began - saved["seconds"]
-            print(f"continuing from step {len(losses)}", file=sys.stderr)
-        start = len(losses)
-        every = self.settings.save_every
-        self.check_disk(model, saves=max(total - 1, start) // every - start // every)
-        bar = tqdm(range(start, total), "training", total=total, initial=start, mininterval=1)
-        with deferred_signals(self.folder) as signals, bar:
+            self.load()
+        needed = 3 * sum(p.nbytes for p in self.model.parameters())  # with Adam's two averages
+        if shutil.disk_usage(self.folder).free < needed:
+            raise OSError(f"{self.folder} needs {needed / 1e6:,.0f} MB of disk: make room")
+        start, looked = len(self.losses), time.monotonic()
+        with tqdm(range(start, total), "training", total, initial=start, mininterval=1) as bar:
             for step in bar:
                 yield step
-                now, done, stop = time.monotonic(), step + 1, bool(signals)
+                now, done, stop = time.monotonic(), step + 1, bool(self.signals)
                 if step == start:
                     warm = now  # the first step is slow: it sets up memory
-                if step == start + 4 and self.device.type == "cpu":
+                if step == start + 4 and self.recent[-1].is_cpu:
                     minutes = (now - warm) / 4 * (total - start) / 60
                     bar.write(f"on this CPU, training will take {about(minutes)}", sys.stderr)
-                save = stop or (done % every == 0 and done < total)
+                save = stop or (done % self.save_every == 0 and done < total)
                 if save or done == total or now > looked + 1:
-                    losses += self.read_losses(done, bar)
+                    bar.set_postfix(self.read_losses(), refresh=False)
                     looked = time.monotonic()
                 if save:
-                    saved = {"losses": losses, "seconds": looked - began}
-                    save_checkpoint(self.folder, model, adam, saved | {"scale": scaler.get_scale()})
+                    self.save()
                 if stop:
-                    return
-            curve = [round(part.mean(), 4) for part in np.array_split(losses, min(total, 10))]
-            record = {"steps": total, "train_seconds": round(looked - began, 1), "loss": curve}
-            write_json(self.folder / "training.json", record)
-            models.save_trained(self.folder, model.reader, self.encoder)
-
-    def check_disk(self, model: torch.nn.Module, saves: int) -> None:
-        """Fail now, not hours from now. A checkpoint has the weights and Adam's two averages."""
-        weights = sum(p.nbytes for p in model.parameters())
-        if (self.folder / CHECKPOINT).exists():  # a new one is written beside it
-            needed = 3 * weights if saves else weights
-        else:  # the model alone; the model beside a checkpoint; or two checkpoints
-            needed = [1, 4, 6][min(saves, 2)] * weights
-        if (free := shutil.disk_usage(self.folder).free) < needed:
-            sizes = f"{needed / 1e6:,.0f} MB of disk, and {free / 1e6:,.0f} MB are free"
-            raise OSError(f"{self.folder} needs {sizes}: make room, or choose another --out")
+                    raise SystemExit
+        for name, (same, drawn) in self.unchanged.items():
+            say(f"{name} left {same:,} of the {drawn:,} windows drawn as they were")
+        parts = np.array_split(self.losses, min(total, 10))
+        spent = {"steps": len(self.losses), "train_seconds": round(looked - self.began, 1)}
+        course = {"loss": [round(part.mean(), 4) for part in parts], "unchanged": self.unchanged}
+        write_json(self.folder / TRAINING, spent | course)
 
     def log(self, loss_and_kl: Tensor) -> None:
         self.recent.append(loss_and_kl)
 
-    def read_losses(self, done: int, bar: tqdm) -> list[float]:
-        """This waits for a GPU to catch up, so it is done once a second, not once a step."""
-        values, self.recent = torch.stack(self.recent).cpu(), []
-        if not values.isfinite().all():
-            raise ValueError(f"the loss is not finite by step {done}: lower --lr")
-        loss, kl = values.mean(dim=0).tolist()
-        bar.set_postfix(loss=f"{loss:.3f}", kl=f"{kl:.3f}", refresh=False)
-        return values[:, 0].tolist()
+    def count_unchanged(self, remedy: Callable, before: list, after: list) -> None:
+        """A remedy must not do nothing in silence."""
+        counts = self.unchanged.setdefault(getattr(remedy, "__name__", "the remedy"), [0, 0])
+        counts[0] += sum(old is new for old, new in zip(before, after, strict=True))
+        counts[1] += len(before)
 
-    def finish(self, answers: list[str], scores: dict, train_questions: int) -> dict:
-        """Store the answers to dev, and the metrics, which mark the run as finished."""
-        (self.folder / CHECKPOINT).unlink(missing_ok=True)
-        ids = [q.id for q in self.dev]
-        write_json(self.folder / "predictions.json", dict(zip(ids, answers, strict=True)))
-        metrics = scores | {
-            "config": asdict(self.settings) | {"out": str(self.folder)},
-            "sha256": self.digests,
-            "notes": self.notes,
-            "train_questions": train_questions,
-            **read_json(self.folder / "training.json"),
-            "seconds": round(time.monotonic() - self.began, 1),
-            **devices.environment(self.device),
-            "precision": self.precision,
-            "format_version": models.FORMAT_VERSION,
-        }
-        write_json(self.folder / folders.METRICS, metrics)
-        return metrics
+    def read_losses(self) -> dict[str, str]:
+        """What the bar shows. This waits for a GPU to catch up, so it is not done every step."""
+        values, self.recent = torch.stack(self.recent).cpu(), []
+        self.losses += values[:, 0].tolist()
+        if not values.isfinite().all():
+            raise ValueError(f"the loss is not finite by step {len(self.losses)}: lower --lr")
+        loss, kl = values.mean(dim=0).tolist()
+        idle = {f"no {name}": f"{same / n:.0%}" for name, (same, n) in self.unchanged.items()}
+        return {"loss": f"{loss:.3f}", "kl": f"{kl:.3f}", **idle}

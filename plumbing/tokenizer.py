@@ -35,12 +35,10 @@ def longest_input(folder: Path) -> float:
     return int(length) if isinstance(length, int | float) and 16 <= length < 1e9 else math.inf
 
 
-def load_tokenizer(folder: Path, format_version: int = 2) -> Tokenizer:
+def load_tokenizer(folder: Path) -> Tokenizer:
     options = read_options(folder)
-    if format_version == 1:  # such a run began with no other setting, and must go on so
-        options = {key: options[key] for key in options.keys() & {"do_lower_case"}}
     kind = options.get("tokenizer_class")
-    if kind is None and format_version > 1 and (folder / "config.json").exists():
+    if kind is None and (folder / "config.json").exists():
         kind = read_json(folder / "config.json").get("tokenizer_class")
     if kind and kind not in GENERIC and not re.fullmatch(WORDPIECE, str(kind)):
         raise ValueError(f"{folder}: its tokenizer is {kind}, and only BERT's is implemented")
@@ -64,6 +62,13 @@ def load_tokenizer(folder: Path, format_version: int = 2) -> Tokenizer:
                 setattr(normalizer, ours, options[theirs])
     if tokenizer.token_to_id("[CLS]") is None or tokenizer.token_to_id("[SEP]") is None:
         raise ValueError(f"{folder}: the tokenizer has no [CLS] and [SEP], so it is not BERT's")
+    return tokenizer
+
+
+def ready(tokenizer: Tokenizer, vocab_size: int, name: str) -> Tokenizer:
+    """Any model's tokenizer, as data.Encoder needs it."""
+    if max(tokenizer.get_vocab().values()) >= vocab_size:
+        raise ValueError(f"{name}: the tokenizer has more tokens than the model")
     tokenizer.no_truncation()  # windows are cut in data.py
     tokenizer.no_padding()
     tokenizer.encode_special_tokens = True  # "[SEP]" in someone's text is just text

@@ -16,7 +16,6 @@ import demo
 import paraphrase
 import train
 from plumbing import models
-from plumbing.notes import Notes
 from plumbing.questions import read_questions
 
 ROOT = Path(__file__).parent.parent
@@ -92,19 +91,23 @@ def windows(encoder):
     """Rows of several lengths."""
     names = ["clean", "first-and-last-token", "same-question-two-ids"]
     files = [read_questions(INPUTS / f"{name}.json") for name in names]
-    return [w for file in files for e in encoder.examples(*file) for w in encoder.windows(e)]
+    return [w for file in files for e in encoder.examples(file[0]) for w in encoder.windows(e)]
 
 
 @pytest.fixture
 def base(model, made_up, tmp_path):
     """Settings for a run of a few steps."""
     files = dict(model=model, train=made_up, dev=made_up, out=str(tmp_path / "run"))
-    return files | dict(max_steps=3, batch_size=4, lr=1e-3, device="cpu")
+    return files | dict(split="k1", max_steps=3, batch_size=4, lr=1e-3, device="cpu")
 
 
 @pytest.fixture
 def run(base):
-    return lambda **changes: train.train(train.Settings(**base | changes))
+    def run(**changes):
+        s = train.Settings(**base | changes)
+        return paraphrase.train_reworded(s) if s.paraphrases else train.train(s)
+
+    return run
 
 
 def trainer(model, device=CPU, precision="fp32", quick=True, **changes):
@@ -120,7 +123,7 @@ def trainer(model, device=CPU, precision="fp32", quick=True, **changes):
 def paired(encoder, windows, reworded, prior=None):
     """A batch in which these windows' questions have paraphrases: {place in windows: tokens}."""
     windows = [w._replace(example=w.example._replace(id=i)) for i, w in enumerate(windows)]
-    training = paraphrase.PairedSet(encoder, [w.example for w in windows], Notes("test"), reworded)
+    training = paraphrase.PairedSet(encoder, [w.example for w in windows], reworded)
     training.prior = prior
     return training.batch(windows)
 

@@ -3,7 +3,11 @@
 import json
 import random
 import shlex
+import shutil
+import string
 import sys
+from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -19,10 +23,10 @@ import evaluate
 import plot
 import train
 from bert import Layout
-from data import Question
+from data import Encoder, Question
 from plumbing import models
-from plumbing.flags import parse
-from plumbing.notes import Notes
+from plumbing.command import parse
+from plumbing.folders import group_by_setting
 from plumbing.questions import read_questions
 
 CLEAN = str(INPUTS / "clean.json")
@@ -33,13 +37,70 @@ def question(context, answer):
     return Question("q", "who?", context, [answer], [(at, at + len(answer))])
 
 
-def test_chance_follows_the_lengths_of_the_sentences():
-    """Sentences of 5 and 15 characters, and a context of one sentence."""
-    found = audit.audit_data([question("Ada. Bobby ran home.", "Ada"), question("Eve.", "Eve")])
-    assert found["by_sentence"]["bins"]["1"] == {"share": 100, "chance": (25 + 100) / 2}
-    assert found["by_sentence"]["skew"] == 37.5
-    assert [row["share"] for row in found["by_place"]["bins"].values()] == [50, 50, 0, 0, 0]
-    assert not found["biased"]  # two answers prove nothing
+def test_chance_is_that_of_the_nearer_fair_writer():
+    """Sentences of 5 and 15 characters. A context of one sentence offers no choice."""
+    context = "Ada. Bobby ran home."
+    found = audit.audit_data([question(context, "Ada"), question("Eve.", "Eve")])
+    assert found["by_sentence"]["bins"]["1"] == {"share": 100, "chance": 50}
+    assert (found["by_sentence"]["skew"], found["by_sentence"]["count"]) == (50, 1)
+    # A tenth of the way into its sentence: at character 1.5, or else at 9.5 of 20.
+    assert [row["chance"] for row in found["by_place"]["bins"].values()] == [50, 0, 50, 0, 0]
+    assert not found["biased"]  # one answer proves nothing
+    found = audit.audit_data([question(context, "ran")])
+    assert found["by_sentence"]["bins"]["2"] == {"share": 100, "chance": 75}
+
+
+def invented(rng, count, sentences, length, place=None, wordings=1, across=False):
+    """Answers of `length` words at most, put anywhere, or else in the sentence `place`."""
+    questions = []
+    for _ in range(count):
+        parts = [
+            [f"{'x' * rng.randint(1, 8)}{rng.random()}"[:12] for _ in range(rng.randint(5, 15))]
+            for _ in range(rng.randint(*sentences))
+        ]
+        parts = [["Wo" + first, *rest, "ordinary."] for first, *rest in parts]
+        words = sum(parts, [])
+        among = words if across else rng.choice(parts) if place is None else parts[place]
+        n = min(length, len(among))
+        first = rng.randint(0, len(among) - n)
+        before = words[:first] if across else sum(parts[: parts.index(among)], []) + among[:first]
+        start, answer = len(" ".join([*before, ""])), " ".join(among[first : first + n])
+        spans = [(start, start + len(answer))]
+        questions += [Question("q", "?", " ".join(words), [answer], spans)] * wordings
+    return questions
+
+
+def test_fair_data_is_seldom_called_biased():
+    rng, alarms = random.Random(0), []
+    shapes = product([(1, 1), (1, 4), (3, 3), (6, 12)], [1, 6, 99], [1, 4], [False, True])
+    for sentences, length, wordings, across in list(shapes) * 6:
+        fair = invented(rng, rng.choice([10, 60]), sentences, length, None, wordings, across)
+        alarms.append("No sign" not in audit.audit_data(fair)["verdict"])
+    assert np.mean(alarms) <= 0.02  # the stated 1 in 100, and the luck of 288 trials
+
+
+@pytest.mark.parametrize("place", [0, -1])
+def test_contexts_that_offer_no_choice_do_not_water_a_bias_down(place):
+    rng = random.Random(0)
+    found = audit.audit_data(invented(rng, 50, (20, 20), 1, place) + invented(rng, 300, (1, 1), 1))
+    assert found["biased"] and found["curable"] and found["by_place_unmovable"]["count"] == 300
+
+
+@pytest.mark.parametrize("count, verdict", [(60, "A mild lean"), (400, "Biased")])
+def test_the_grade_follows_the_skew(count, verdict):
+    rng = random.Random(0)
+    mixed = invented(rng, count, (4, 4), 1, place=0) + invented(rng, 300, (4, 4), 1)
+    found = audit.audit_data(mixed)
+    assert found["verdict"].startswith(verdict)
+    assert found["biased"] == found["curable"] == (verdict == "Biased")
+
+
+def test_no_remedy_is_named_that_would_do_nothing(tmp_path):
+    answers = [{"text": "Ada", "answer_start": 0}]
+    texts = [f"Ada built the old mill by the river in {year}." for year in range(60)]
+    rows = [dict(question="?", context=text, answers=answers) for text in texts]
+    found = audit.audit(audit.Settings(write_lines(tmp_path / "x", rows)))
+    assert found["data"]["biased"] and "train.py" not in audit.audit_output.report(found)
 
 
 @pytest.mark.parametrize("sentences, biased", [([0], True), ([3], True), ([0, 1, 2, 3], False)])
@@ -55,7 +116,7 @@ def test_the_verdict_on_data_and_the_command_that_it_gives(tmp_path, sentences, 
 
 
 def test_a_probe_moves_one_sentence_and_nothing_else(encoder):
-    probe = audit.make_probe(question("Aa. Bb is.  Cc. Dd. Ee", "Bb"), [encoder])
+    probe = audit.Prober([encoder]).probe(question("Aa. Bb is.  Cc. Dd. Ee", "Bb"))
     assert [probe.placed(place).context for place in audit.PLACES] == [
         "Bb is. Aa. Cc. Dd. Ee",
         "Aa. Cc. Bb is. Dd. Ee",
@@ -65,22 +126,45 @@ def test_a_probe_moves_one_sentence_and_nothing_else(encoder):
 
 
 def test_a_long_document_is_cut_to_the_answers_neighbours(encoder):
-    probe = audit.make_probe(question(" ".join(f"Rome {i}." for i in range(400)), "200"), [encoder])
+    probe = audit.Prober([encoder]).probe(
+        question(" ".join(f"Rome {i}." for i in range(400)), "200")
+    )
     assert probe.placed("last").context == "Rome 198. Rome 199. Rome 201. Rome 202. Rome 200."
-    given = dict.fromkeys(audit.PLACES, evaluate.Answer("201", 35, None, 0))
+    given = dict.fromkeys(audit.PLACES, evaluate.Answer("201", 35, None, 0, None))
     line = audit.for_reading("run", probe, given)
     assert (line["sentence"], line["predicted_sentence"], line["f1"]) == (201, 202, 0)
 
 
 def test_what_cannot_be_probed_is_counted(encoder):
-    asked = [question("Ada left. Bob came.", answer) for answer in ("Ada", "left. Bob")]
+    asked = [question("Ada left. Bob came.", "Ada"), question("Eve left. Bob came.", "left. Bob")]
     asked += [question("Ada left.", "Ada"), question("Ada. Rome" + " rome" * 600 + ".", "Ada")]
-    notes = Notes("test")
-    assert (
-        len(audit.sample_probes([*asked, asked[0]._replace(spans=[])], [encoder], None, notes)) == 1
+    asked += [asked[0]._replace(spans=[]), asked[0]._replace(text="who else?")]
+    probes, passed = audit.sample_probes(asked, [encoder], None)
+    kinds = "several_sentences", "one_sentence", "too_long", "unplaced_answer", "same_answer"
+    assert len(probes) == 1 and passed == dict.fromkeys(kinds, ["q"])
+
+
+def test_a_long_context_is_measured_once_and_said_to_be_cut(qa_model, tmp_path, monkeypatch):
+    context = " ".join(f"Rome is {i}." for i in range(100, 500))
+    answers = [[{"text": str(i), "answer_start": context.index(str(i))}] for i in range(200, 210)]
+    rows = [dict(question="?", context=context, answers=a) for a in answers]
+    seen, tokenize = [], Encoder.tokenize
+    monkeypatch.setattr(
+        Encoder, "tokenize", lambda e, texts: seen.extend(texts) or tokenize(e, texts)
     )
-    kinds = "several_sentences", "one_sentence", "too_long", "unplaced_answer"
-    assert notes == dict.fromkeys(kinds, 1)
+    said = audit.audit_output.report(
+        audit.audit(audit.Settings(write_lines(tmp_path / "x", rows), [qa_model]))
+    )
+    assert sum(len(text) > 1000 for text in seen) == 1
+    assert "10 of these contexts are longer" in said and "from 5,199 characters to 64" in said
+
+
+def test_the_default_sample_stops_at_its_tokens_and_fits_every_model(encoder, made_up, monkeypatch):
+    questions = read_questions(made_up)[0]
+    monkeypatch.setattr(audit, "TOKENS", 200)  # a context has some 60
+    assert [len(audit.sample_probes(questions, [encoder], n)[0]) for n in (None, 9)] == [4, 9]
+    probes, _ = audit.sample_probes(questions, [encoder, replace(encoder, max_length=60)], 9)
+    assert all(probe.cut for probe in probes)
 
 
 def test_the_interval_is_paired_and_has_the_textbook_width():
@@ -101,14 +185,50 @@ def test_the_luck_of_the_seeds_widens_the_interval():
     [
         ([90, 20, 10], 80, "heavily on position: it looks for answers at the start"),
         ([10, 20, 90], -80, "at the end"),
-        ([50, 48, 45], 5, "a little towards the start"),
-        ([10, 90, 10], 0, "in the middle"),
-        ([70, 70, 70], 0, "No lean"),
+        ([50, 48, 45], 5, "a little on position: it looks for answers at the start"),
+        ([10, 90, 10], 0, "best with the answer in the middle"),
+        ([100, 0, 100], 0, "heavily on position: it does worst with the answer in the middle"),
+        ([70, 70, 70], 0, "No lean is shown, though one of up to 0 F1"),
     ],
 )
 def test_the_verdict_on_a_model(places, gap, verdict):
     found = audit.judge(np.array([*places, 0.0])[None, :, None].repeat(40, axis=2))
     assert found["gap"] == gap and found["interval"] == [gap, gap] and verdict in found["verdict"]
+
+
+@pytest.mark.parametrize("Q, unsure", [(30, 0.5), (200, 0.3), (200, 0.03)])
+def test_a_fair_model_is_called_biased_one_time_in_twenty(Q, unsure):
+    """Some questions are a toss-up in any place. With two sentences, the middle is the first."""
+    rng, alarms = np.random.default_rng(0), []
+    for _ in range(400):
+        f1 = np.where(rng.random(Q) < unsure, rng.random((3, Q)) < 0.5, rng.random(Q) < 0.8)
+        f1[1, : Q // 4] = f1[0, : Q // 4]
+        alarms.append("leans" in audit.verdict_on(100.0 * f1))
+    assert (0.02 if unsure > 0.1 else 0) <= np.mean(alarms) <= 0.07  # ties make it rarer
+
+
+def test_what_could_be_hiding_and_too_few_to_tell():
+    """Four questions are 10 F1 of 40, and luck alone lines up four one time in eight."""
+    f1 = np.zeros((3, 40))
+    f1[0, :4] = f1[1, :3] = 100
+    assert "up to 20 F1 could be hiding" in audit.verdict_on(f1)
+    assert "Too few" in audit.verdict_on(np.array([[100.0], [0], [0]]).repeat(29, axis=1))
+
+
+def test_a_difference_is_in_f1_as_written_and_in_the_gap():
+    f1, base = (
+        np.array(x)[None, :, None].repeat(5, axis=2) for x in ([50, 9, 30, 70], [9, 8, 6, 1])
+    )
+    assert audit.difference(f1, base) == {
+        "f1": {"change": 69, "interval": [69, 69]},
+        "gap": {"change": 17, "interval": [17, 17]},
+    }
+
+
+def test_an_answer_has_changed_if_its_words_differ_between_the_three_places():
+    said = ["Ada|ada.|The Ada|Bob", "Ada|Bob|Ada|Ada", "Ada|Ada|Bob|Ada", "Ada|Ada|Ada|Ada"]
+    rows = [[evaluate.Answer(text, 0, None, 0, None) for text in row.split("|")] for row in said]
+    assert audit.share_changed([dict(zip(audit.PLACES, row, strict=True)) for row in rows]) == 50
 
 
 class FirstWord(torch.nn.Module):
@@ -123,9 +243,9 @@ class FirstWord(torch.nn.Module):
 
 
 def test_a_cheat_is_caught(encoder, monkeypatch, tmp_path, capsys):
-    context = "Alice built. Bruno built. Clara built."
+    texts = [f"Alice built. Bruno built. Clara built {i}." for i in range(40)]
     answers = [{"text": "Bruno", "answer_start": 13}]
-    rows = [{"question": f"who {i}?", "context": context, "answers": answers} for i in range(40)]
+    rows = [{"question": "who?", "context": text, "answers": answers} for text in texts]
     monkeypatch.setattr(audit, "load_trained", lambda *_: (FirstWord(), encoder))
     file, out = write_lines(tmp_path / "dev", rows), tmp_path / "answers"
     audit.main(audit.Settings(file, ["cheat"], sample=30, json=True, answers=str(out)))
@@ -161,6 +281,14 @@ def test_seeds_are_grouped_compared_and_drawn(run, made_up, tmp_path):
     for inputs, axis in ([str(tmp_path / "audit")], "middle"), (runs, "5+"):
         plot.main(plot.Settings(inputs, str(tmp_path / "f.svg")))
         assert all(f"<!-- {t} -->" in (tmp_path / "f.svg").read_text() for t in [*names, axis])
+    files = [str(shutil.copy(tmp_path / "audit", tmp_path / name)) for name in "ab"]
+    plot.main(plot.Settings(files, str(tmp_path / "f.svg")))
+    assert all(f"{names[0]} ({file})" in (tmp_path / "f.svg").read_text() for file in files)
+
+    # Only another seed is a seed: not the same folder again, nor another run with the same seed.
+    assert list(group_by_setting([runs[0], f"{runs[0]}/."]).values()) == [[f"{runs[0]}/."]]
+    twin = str(shutil.copytree(runs[0], tmp_path / "twin"))
+    assert group_by_setting([runs[0], twin]) == {runs[0]: [runs[0]], twin: [twin]}
 
 
 def make_other(folder, kind, head="ForQuestionAnswering"):
@@ -171,6 +299,10 @@ def make_other(folder, kind, head="ForQuestionAnswering"):
         bpe.train([CLEAN], 300, special_tokens=special, show_progress=False)
         size = bpe.get_vocab_size()
         bpe.save_model(str(folder))
+    elif kind == "Albert":  # its tokenizer does not list token_type_ids among the model's inputs
+        pieces = ["<pad>", "<unk>", "[CLS]", "[SEP]", "[MASK]", "▁", *string.printable[:94]]
+        size = len(pieces)
+        transformers.AlbertTokenizer([(piece, -1.0) for piece in pieces]).save_pretrained(folder)
     else:
         size = len(VOCAB)
         (folder / "vocab.txt").write_text("\n".join(VOCAB), "utf-8")
@@ -180,20 +312,21 @@ def make_other(folder, kind, head="ForQuestionAnswering"):
     return str(folder)
 
 
-@pytest.mark.parametrize("kind", ["DistilBert", "Roberta", "Electra"])
+@pytest.mark.parametrize("kind", ["DistilBert", "Roberta", "Electra", "Albert"])
 def test_another_reader_gets_the_rows_that_its_own_tokenizer_would_give(tmp_path, kind):
     reader, encoder = models.load_trained(make_other(tmp_path, kind), CPU)
     questions, notes = read_questions(CLEAN)
-    b = encoder.batch([encoder.windows(e)[0] for e in encoder.examples(questions, notes)])
+    b = encoder.batch([encoder.windows(e)[0] for e in encoder.examples(questions)])
     logits = reader(b.ids, b.segments, Layout(b.mask))[0]
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
     for q, row, mask in zip(questions, logits, b.mask, strict=True):
-        output = reader.model(**tokenizer(q.text, q.context, return_tensors="pt"))
+        more = {"return_token_type_ids": kind in ("Electra", "Albert"), "return_tensors": "pt"}
+        output = reader.model(**tokenizer(q.text, q.context, **more))
         assert_close(
             row[:, mask], torch.cat([output.start_logits, output.end_logits]), atol=1e-3, rtol=0
         )
     long = [question("Rome is old. " * 300, "Rome")]
-    assert evaluate.predict(reader, encoder, long, notes)[0].text in long[0].context
+    assert evaluate.predict(reader, encoder, long)[0].text in long[0].context
 
 
 def test_another_reader_needs_a_head_and_transformers(tmp_path, monkeypatch):
@@ -201,8 +334,24 @@ def test_another_reader_needs_a_head_and_transformers(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="lacks a trained span head"):
         models.load_trained(folder, CPU)
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(ValueError, match=r"distilbert.*pip install.*\[readers\]"):
+    with pytest.raises(ValueError, match=r"needs transformers: pip install.*\[readers\]"):
         models.load_trained(folder, CPU)
+
+
+def test_another_readers_span_head_stays_in_fp32(tmp_path, windows):
+    reader, encoder = models.load_trained(make_other(tmp_path, "Electra"), CPU)
+    b = encoder.batch(windows)
+    with torch.autocast("cpu", torch.bfloat16):
+        logits = reader(b.ids, b.segments, Layout(b.mask))[0][0, :, :9]
+    assert not torch.equal(logits, logits.bfloat16().float())
+
+
+@pytest.mark.parametrize("kind", ["Bert", "Electra"])
+def test_a_tokenizer_larger_than_its_model_is_refused(tmp_path, kind):
+    make_other(tmp_path, kind)
+    (tmp_path / "vocab.txt").write_text("\n".join([*VOCAB, "more"]), "utf-8")
+    with pytest.raises(ValueError, match="more tokens than the model"):
+        models.load_trained(str(tmp_path), CPU)
 
 
 def test_a_models_own_code_is_never_run(tmp_path):

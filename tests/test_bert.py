@@ -203,8 +203,8 @@ def test_stored_truncation_and_padding_are_switched_off(model, tmp_path):
     tokenizer.enable_truncation(128)
     tokenizer.enable_padding(length=128)
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    assert len(tokens(tmp_path, "paris " * 300)) == 300
-    assert tokens(tmp_path, "paris") == ["paris"]
+    encoder = models.Source(make_model(tmp_path)).encoder(512, context_first=False)
+    assert [len(text.ids) for text in encoder.tokenize(["paris " * 300, "paris"])] == [300, 1]
 
 
 def test_a_trained_head_is_used_and_an_absent_one_is_an_error(model, qa_model):
@@ -213,3 +213,11 @@ def test_a_trained_head_is_used_and_an_absent_one_is_an_error(model, qa_model):
     assert_close(models.Source(qa_model).reader(hc=False).qa_outputs.state_dict(), head)
     with pytest.raises(ValueError, match="no trained span head"):
         models.load_trained(model, CPU)
+
+
+@pytest.mark.parametrize("training, rate", [(True, 0.3), (False, 0.0)])
+def test_on_a_gpu_too_attention_drops_out_in_training_only(monkeypatch, training, rate):
+    seen = []
+    monkeypatch.setattr("bert.attend_to_all_rows", lambda qkv, _, p: seen.append(p) or qkv)
+    Attention(heads=1, p=0.3).train(training)(torch.empty(2, 6, device="meta"), None)
+    assert seen == [rate]

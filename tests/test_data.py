@@ -12,14 +12,13 @@ from conftest import INPUTS, write_lines
 import data
 import evaluate
 from data import Question
-from plumbing.notes import Notes
 from plumbing.questions import read_questions
 
 
 def example(encoder, context, answer, question="who?"):
     at = context.index(answer)
     asked = Question("q", question, context, [answer], [(at, at + len(answer))])
-    return encoder.examples([asked], Notes("test"))[0]
+    return encoder.examples([asked])[0]
 
 
 def words(encoder, ids):
@@ -101,7 +100,7 @@ def test_a_row(encoder, context_first):
 )
 def test_labels_cover_their_answers_exactly(encoder, name):
     questions, notes = read_questions(INPUTS / f"{name}.json")
-    examples = data.TrainingSet(encoder, encoder.examples(questions, notes), notes).examples
+    examples = data.TrainingSet(encoder, encoder.examples(questions)).examples
     for q, e in zip(questions, examples, strict=True):
         assert evaluate.cut(q.context, e.passage, *e.answer)[0] == q.answers[0]
         assert words(encoder, encoder.batch(encoder.windows(e)).ids[0]).count("[SEP]") == 2
@@ -109,8 +108,12 @@ def test_labels_cover_their_answers_exactly(encoder, name):
 
 def test_long_context_and_long_question(encoder):
     questions, notes = read_questions(INPUTS / "long-context-long-question.json")
-    examples = encoder.examples(questions, notes)
-    assert max(len(e.question) for e in examples) == 64 and notes["cut_questions"] >= 1
+    examples = encoder.examples(questions)
+    assert max(len(encoder.shown(e.question)) for e in examples) == 64
+    assert encoder.too_long(examples)["cut_questions"] == [
+        e.id for e in examples if e.question[64:]
+    ]
+    assert any(e.question[64:] for e in examples)
     for e in examples:
         windows = encoder.windows(e)
         assert [w.start for w in windows] == list(range(0, 128 * len(windows), 128))
@@ -131,7 +134,7 @@ def test_any_text_is_covered_by_windows_and_any_answer_by_its_label(encoder):
         stop = min(start + rng.randrange(1, 20), len(context))
         encoder = replace(encoder, max_length=rng.randrange(16, 200), context_first=start % 2)
         q = Question("q", "who " * rng.randrange(80), context, ["x"], [(start, stop)])
-        (e,) = encoder.examples([q], Notes("test"))
+        (e,) = encoder.examples([q])
         windows, N = encoder.windows(e), len(e.passage.ids)
         assert {t for w in windows for t in range(w.start, w.stop)} == set(range(N))
         touched = [t for t, (a, b) in enumerate(e.passage.offsets) if a < stop and start < b]
@@ -152,21 +155,20 @@ def test_any_text_is_covered_by_windows_and_any_answer_by_its_label(encoder):
 def test_a_long_context_is_stored_once_and_windowed_linearly(encoder):
     context = "Alice built the tower. " * 5000  # 20,000 words, 25,000 tokens
     asked = [Question(str(i), "who?", context, ["Alice"], [(0, 5)]) for i in range(2)]
-    one, two = encoder.examples(asked, Notes("test"))
+    one, two = encoder.examples(asked)
     assert one.passage is two.passage and len(encoder.windows(one)) == 193
 
 
 def test_an_answer_that_fits_no_window_is_counted(encoder):
-    encoder, notes, context = replace(encoder, max_length=16), Notes("test"), "rome " * 30 + "oslo"
+    encoder, context = replace(encoder, max_length=16), "rome " * 30 + "oslo"
     long, short = (example(encoder, context, answer) for answer in (context, "oslo"))
-    assert len(data.TrainingSet(encoder, [long, short], notes).examples) == 1 and notes == {
-        "no_window": 1
-    }
+    training = data.TrainingSet(encoder, [long._replace(id="long"), short])
+    assert len(training.examples) == 1 and training.left_out == ["long"]
 
 
 def test_the_first_answer_is_the_label_and_decides_the_split(encoder):
     q = Question("q", "who?", "Alice built. Bruno built.", ["Bruno", "Alice"], [(13, 18), (0, 5)])
-    assert encoder.examples([q], Notes("test"))[0].answer == (3, 3)
+    assert encoder.examples([q])[0].answer == (3, 3)
     assert [data.select([q], split, 1.0, 0) for split in ("k1", "k2")] == [[], [q]]
 
 
@@ -182,16 +184,14 @@ def test_a_window_stops_before_its_stop(encoder, last, held):
     encoder = replace(encoder, max_length=16)
     short = example(encoder, "rome " * 30, "rome")
     long = short._replace(answer=(0, last))
-    assert len(data.TrainingSet(encoder, [short, long], Notes("test")).examples) == 1 + held
+    assert len(data.TrainingSet(encoder, [short, long]).examples) == 1 + held
     labels = encoder.batch(encoder.windows(long)[:1]).labels
     assert labels.tolist() == [[4, 14] if held else [0, 0]]
 
 
 def test_a_long_question_keeps_its_beginning(encoder):
-    assert (
-        words(encoder, example(encoder, "Rome", "Rome", "who " * 64 + "built").question[-1:])
-        == "who"
-    )
+    b = encoder.batch(encoder.windows(example(encoder, "Rome", "Rome", "who " * 64 + "built")))
+    assert words(encoder, b.ids[0]) == "[CLS] " + "who " * 64 + "[SEP] rome [SEP]"
 
 
 def test_small_windows_overlap_by_half(encoder):
@@ -246,7 +246,7 @@ def test_move_labels_only_windows_that_show_the_answer(encoder):
 def lineups(encoder, texts, draws, **options):
     """What the first of these (context, answer) pairs becomes: its context and label, counted."""
     examples = [example(encoder, *text)._replace(id=i) for i, text in enumerate(texts)]
-    training = data.TrainingSet(encoder, examples, Notes(None))
+    training = data.TrainingSet(encoder, examples)
     torch.manual_seed(0)
     b = training.batch(
         [data.lineup(training.windows[0], training, **options) for _ in range(draws)]
@@ -291,3 +291,24 @@ def test_a_lineup_keeps_an_answer_of_several_sentences_whole(encoder):
     assert ("bruno built rome . clara built . oslo .", "rome . clara") in lineups(
         encoder, texts, 20
     )
+
+
+def test_a_lineup_takes_the_rivals_that_fit(encoder):
+    """Room for 11 tokens: its own sentence has 4, the long rival 9, and each short one 3."""
+    texts = [("Bruno built Rome. Clara.", "Rome"), ("The tower " * 4 + ".", "tower")]
+    texts += [(f"{name} built.", name) for name in ("Alice", "David", "Elena")]
+    seen = lineups(replace(encoder, max_length=16), texts, 50)
+    assert {(text.count("."), "tower" in text) for text, _ in seen} == {(3, False)}
+
+
+def test_rivals_come_from_before_and_after(encoder):
+    names = "Alice Bruno Clara David Elena".split()
+    examples = [example(encoder, f"{name}.", name)._replace(id=name) for name in names]
+    training = data.TrainingSet(encoder, examples)
+    window = data.lineup(training.windows[2], training, near=1)
+    assert set(words(encoder, window.example.passage.ids).split()) == {
+        "bruno",
+        "clara",
+        "david",
+        ".",
+    }

@@ -1,5 +1,6 @@
 """What the docs promise: the demo, pictures, scripts, tables, and the wheel."""
 
+import ast
 import json
 import os
 import re
@@ -8,8 +9,8 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from graphlib import TopologicalSorter
 from unittest.mock import Mock
 
 import pytest
@@ -20,29 +21,53 @@ import ask
 import audit
 import benchmark
 import demo
-import holdout
-import pghc
+import paraphrase
 import plot
 import report
 import reproduce
-import train
-from plumbing import translation
-from plumbing.flags import parse
+from plumbing.command import parse
+from plumbing.reading import read_values
 
 
 @pytest.mark.parametrize(
-    "file, use",
+    "files, use, absent",
     [
-        ("pghc.py", "from pghc import position_views, symmetric_kl, learned_mixin, Objective"),
-        ("bert.py", "from bert import load_bert; load_bert(sys.argv[1])"),
+        ("pghc", "from pghc import LearnedMixin, Objective", "tokenizers safetensors"),
+        ("bert", "from bert import load_bert; load_bert(sys.argv[1])", "tokenizers"),
+        (
+            "scorer",
+            "from scorer import em_and_f1; assert em_and_f1('a b', ['B']) == (1, 1)",
+            "torch",
+        ),
+        ("data sentences", "import data; assert data.sentence_starts('Hi. Bye.') == [0, 4]", ""),
     ],
 )
-def test_a_chapter_can_be_copied_alone(model, tmp_path, file, use):
-    shutil.copy(ROOT / file, tmp_path)
-    absent = ["huggingface_hub", "tokenizers", "transformers", "plumbing"]
-    absent += ["safetensors"] * (file == "pghc.py")
+def test_a_chapter_can_be_copied_alone(model, tmp_path, files, use, absent):
+    for name in files.split():
+        shutil.copy(ROOT / f"{name}.py", tmp_path)
+    absent = ["huggingface_hub", "transformers", "plumbing", *absent.split()]
     code = f"import sys; sys.modules.update(dict.fromkeys({absent})); {use}"
     assert subprocess.run([sys.executable, "-c", code, model], cwd=tmp_path).returncode == 0
+
+
+def test_imports_point_one_way():
+    """Each floor imports only from below, and with no cycle. Imports inside functions count."""
+    floors = ["bert pghc sentences scorer", "data", "plumbing", "evaluate", "train audit ask"]
+    floors += ["paraphrase plot demo"]
+    floor = {name: i for i, names in enumerate(floors) for name in names.split()}
+    graph = {}
+    for file in [*ROOT.glob("*.py"), *ROOT.glob("plumbing/*.py")]:
+        me = ".".join(file.relative_to(ROOT).with_suffix("").parts)
+        graph[me] = set()
+        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+            if isinstance(node, ast.Import):
+                graph[me] |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                graph[me] |= {node.module, *(f"{node.module}.{a.name}" for a in node.names)}
+        for other in {name.split(".")[0] for name in graph[me]} & floor.keys():
+            allowed = other == "plumbing" == me.split(".")[0] or (me, other) == ("pghc", "bert")
+            assert allowed or floor[other] < floor[me.split(".")[0]], (me, other)
+    TopologicalSorter(graph).prepare()  # raises on a cycle
 
 
 def test_the_first_lesson_runs_without_the_second(run, monkeypatch):
@@ -110,78 +135,58 @@ def test_reproduce_chooses_on_held_out_articles_and_skips_what_is_done(
     model, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(reproduce.RECIPES["small"], "model", model)
+    monkeypatch.setitem(reproduce.RECIPES, "small", f"--model={model} --epochs=1")
     clean = (INPUTS / "clean.json").read_text("utf-8")
     articles = [json.loads(clean.replace('"id": "', f'"id": "{n}'))["data"][0] for n in range(10)]
     (tmp_path / "train").write_text(json.dumps({"data": articles}))
     files = dict(train="train", dev=str(INPUTS / "clean.json"), results="mine.jsonl")
     for _ in range(2):
-        reproduce.main(reproduce.Settings(["seeds"], small=True, **files))
-    r = report.Results(tmp_path / "mine.jsonl")
-    assert len(r.rows) == len((tmp_path / "mine.jsonl").read_text().splitlines()) == 20
-    held = [row for name, row in r.rows.items() if "holdout" in name]
-    assert [(row["train_questions"], row["count"]) for row in held] == [(9, 3)] * 11
-    assert len(r.seeds("small", reproduce.best_of_ours(r.rows, "small"), {})) == 3
-    assert re.search(r"\| lm \| .* ± .* \(3\) \| 72.36 / 80.97", report.tables(r)["headline"])
+        reproduce.main(reproduce.Settings(["seeds", "parts"], small=True, only=["lm"], **files))
+    rows = read_values("mine.jsonl", "")
+    found = [(row["train_questions"], row["config"]["seed"], row["config"]["hc"]) for row in rows]
+    assert found == [(10, 0, False), (10, 1, False), (10, 2, False), (9, 0, False)]
+    assert rows[-1]["sha256"]["dev"] != rows[0]["sha256"]["dev"]
+    monkeypatch.setattr(report, "RECORDS", reproduce.recorded("mine.jsonl"))
+    assert re.search(r"\| lm \| .* ± .* \(3\) \| 72.36 / 80.97", report.table("headline"))
 
 
-def test_the_best_remedy_has_the_highest_mean_over_its_seeds():
-    f1 = {(method, 0): 50 for method in reproduce.OURS} | {("move", 0): 49, ("move", 1): 53}
-    results = {
-        reproduce.run_name("small", method, {"seed": seed}, holdout=True): {"f1": value}
-        for (method, seed), value in f1.items()
-    }
-    results[reproduce.run_name("small", "poe", {})] = {"f1": 99}  # on dev
-    assert reproduce.best_of_ours(results, "small") == "move"
-    assert reproduce.best_of_ours(results, "base") is None
+def test_every_recorded_run_is_what_its_name_means_today():
+    for name, row in report.RECORDS.items():
+        s = reproduce.settings_of(name.replace(",holdout", ""), reproduce.Settings([]))
+        assert all(reproduce.agrees(row, s, key) for key in s.deciding()), name
 
 
-def test_runs_that_start_together_share_the_held_out_files(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "train").write_text(json.dumps({"data": [{"paragraphs": [0] * 9999}] * 10}))
-    with ThreadPoolExecutor(4) as pool:
-        files = list(pool.map(holdout.hold_out, ["train"] * 4))[0]
-    sizes = [len(json.loads((tmp_path / file).read_text())["data"]) for file in files.values()]
-    assert sizes == [9, 1]
+def test_a_failed_drawing_leaves_the_earlier_picture(tmp_path, monkeypatch):
+    def half(self, path, **_):
+        path.write_text("half")
+        raise OSError("No space left on device")
+
+    (tmp_path / "f.png").write_text("earlier")
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", half)
+    with pytest.raises(OSError, match="No space"):
+        plot.draw({"a": plot.mean_and_spread([[1] * 5])}, tmp_path / "f.png")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
 
 
 def test_reproduce_translates_just_the_questions_that_it_trains_on(
     model, made_up, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(reproduce.RECIPES["small"], "model", model)
+    monkeypatch.setitem(reproduce.RECIPES, "small", f"--model={model} --epochs=1")
     translators = [lambda texts: [f"{text} Who?" for text in texts]]
-    monkeypatch.setattr(translation, "load_translators", lambda _: translators)
-    for name in reproduce.CORPUS.values():
+    monkeypatch.setattr(paraphrase, "load_translators", lambda *_: translators)
+    for name in reproduce.CORPUS:
         shutil.copy(INPUTS / "clean.json", name)
     files = dict(train=made_up, dev=made_up, corpus=".", results="mine.jsonl")
     reproduce.main(reproduce.Settings(["paraphrase"], small=True, **files))
-    _, *rows = reproduce.read_results("mine.jsonl").values()
+    _, *rows = reproduce.recorded("mine.jsonl").values()
     assert len((tmp_path / "runs/mine/paraphrases.jsonl").read_text().splitlines()) == 3
     assert [(row["train_questions"], row["notes"]["paraphrases"]) for row in rows] == [(3, {})] * 3
 
 
-@pytest.mark.parametrize("pg", [False, True])
-def test_the_mixin_is_watched_as_it_trains(run, monkeypatch, pg):
-    seen, mixin = [], pghc.learned_mixin
-
-    def spy(log_p, prior, trust, mask):
-        strength = (mixin(log_p, prior, trust, mask) - log_p).detach()[:, 0]
-        inside = prior[:, 0].argmax(dim=1, keepdim=True)
-        gate = strength.gather(1, inside)[:, 0] - strength[:, 0]  # [CLS] has no prior
-        seen.append([gate.mean().item(), (log_p.exp() * prior).sum(dim=-1).mean().item()])
-        return mixin(log_p, prior, trust, mask)
-
-    monkeypatch.setattr(pghc, "learned_mixin", spy)
-    monkeypatch.setitem(train.REMEDIES, "lm", train.Remedy("", mix=spy))
-    with holdout.watch_mixin(steps=1) as means:
-        run(pg=pg)
-    assert [means["gate"], means["own_mass"]] == pytest.approx(seen[-1], abs=1e-3)
-
-
 def test_reproduce_refuses_a_stale_record_and_an_unknown_method(model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(reproduce.RECIPES["small"], "model", model)
+    monkeypatch.setitem(reproduce.RECIPES, "small", f"--model={model} --epochs=1")
     clean = str(INPUTS / "clean.json")
     files = dict(train=clean, dev=clean, results="mine.jsonl")
     s = reproduce.Settings(["main"], small=True, only=["lm"], **files)
@@ -190,7 +195,7 @@ def test_reproduce_refuses_a_stale_record_and_an_unknown_method(model, tmp_path,
         reproduce.main(replace(s, only=["ml"]))
     with pytest.raises(ValueError, match="another dev"):
         reproduce.main(replace(s, dev=str(INPUTS / "flat.jsonl")))
-    monkeypatch.setitem(reproduce.RECIPES["small"], "lr", 0.1)
+    monkeypatch.setitem(reproduce.RECIPES, "small", f"--model={model} --epochs=1 --lr=0.1")
     for _ in "the record", "and without it, the run's folder":
         with pytest.raises(ValueError, match="another lr"):
             reproduce.main(s)
@@ -207,10 +212,9 @@ def test_plot_names_a_bad_record(tmp_path, text):
 
 
 def test_the_benchmark_runs(model, made_up, tmp_path, monkeypatch):
-    rows = benchmark.read_values(made_up, "")
+    rows = read_values(made_up, "")
     paragraphs = [{"context": row["context"], "qas": [row]} for row in rows]
     (tmp_path / "train").write_text(json.dumps({"data": [{"paragraphs": paragraphs}]}))
-    monkeypatch.setattr(benchmark, "apart", lambda function, *arguments: function(*arguments))
     monkeypatch.setattr(benchmark, "SIDE", 64)
     monkeypatch.setattr(torch, "compile", Mock(side_effect=RuntimeError("no compiler")))
     out, file = tmp_path / "speed.json", str(tmp_path / "train")
@@ -218,13 +222,14 @@ def test_the_benchmark_runs(model, made_up, tmp_path, monkeypatch):
     benchmark.main(benchmark.Settings(model, file, file, 2, "cpu", str(out)))
     kept, row = json.loads(out.read_bytes())
     assert kept["hardware"] == "another"
-    assert "| Training: transformers, compiled | failed |" in report.speed(row)
-    ratio = row["peer_eager"]["ms"] / row["peer_eager"]["ours_ms"]
+    assert list(row["rivals"]) == ["Training, SDPA", "Training, eager attention", "Scoring, SDPA"]
+    theirs, ours = row["rivals"]["Training, eager attention"]
+    ratio = theirs / ours
     assert re.search(rf"eager attention \|.*\| {ratio:.2f} \|", report.speed(row))
 
 
 def test_the_tables_are_those_of_the_recorded_runs():
-    for page, text in report.pages(report.Results(ROOT / "docs/results.jsonl")).items():
+    for page, text in report.pages().items():
         assert page.read_text("utf-8") == text, "run scripts/report.py"
 
 
@@ -241,15 +246,13 @@ def test_the_wheel_keeps_its_modules_private(tmp_path):
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site)
     assert [p.name for p in site.iterdir() if p.suffix != ".dist-info"] == ["_pghc"]
-    assert (
-        "pghc = _pghc.plumbing.launcher:main" in next(site.glob("*/entry_points.txt")).read_text()
-    )
+    assert "pghc = _pghc.plumbing:main" in next(site.glob("*/entry_points.txt")).read_text()
     (tmp_path / "data.py").write_text("raise SystemExit('the user has a data.py too')")
     (tmp_path / "p").write_text('{"a": "1721"}')
     line = [
         sys.executable,
         "-c",
-        "from _pghc.plumbing.launcher import main; main()",
+        "from _pghc.plumbing import main; main()",
         "evaluate",
         "--json",
     ]

@@ -10,9 +10,11 @@ from conftest import INPUTS, command
 
 import ask
 import evaluate
+import plot
+import scorer
 from data import Question
 from plumbing import models
-from plumbing.notes import Notes
+from plumbing.command import parse
 from plumbing.questions import read_questions
 
 
@@ -30,7 +32,7 @@ from plumbing.questions import read_questions
     ],
 )
 def test_official_measures(said, truths, em, f1):
-    assert evaluate.em_and_f1(said, truths) == pytest.approx((em, f1))
+    assert scorer.em_and_f1(said, truths) == pytest.approx((em, f1))
 
 
 def test_best_spans_against_trying_them_all():
@@ -63,7 +65,7 @@ def test_the_answer_is_found_in_any_window(encoder, context_first, before, after
     context = "rome  " * before + "PARIS\u0301" + " oslo" * after
     asked = [Question("q", "paris?", context, [], [])]
     reader = Pointer(encoder.tokenizer.token_to_id("paris"))
-    (answer,) = evaluate.predict(reader, encoder, asked, Notes("test"), batch_size=3)
+    (answer,) = evaluate.predict(reader, encoder, asked, batch_size=3)
     assert (answer.text, answer.start) == ("PARIS\u0301", 6 * before)
     assert answer.log_p.argmax(dim=1).tolist() == [before, before]
     assert answer.confidence == pytest.approx(8103.08 / (8103.08 + 90))  # e^9 against 90 of e^0
@@ -79,7 +81,7 @@ def test_a_token_in_two_windows_keeps_its_higher_logit(encoder):
 
     reader = ByWindow(encoder.tokenizer.token_to_id("paris"))
     asked = [Question("q", "who?", "paris" + " rome" * 15, [], [])]
-    (answer,) = evaluate.predict(reader, replace(encoder, max_length=16), asked, Notes("test"))
+    (answer,) = evaluate.predict(reader, replace(encoder, max_length=16), asked)
     assert answer.log_p[1].exp().tolist() == pytest.approx([3 / 38] * 11 + [1 / 38] * 5)
     assert answer.confidence == pytest.approx((1 / 16 + 3 / 38) / 2)
 
@@ -109,8 +111,8 @@ def test_chinese_is_marked_by_character_and_english_never():
     files = [str(INPUTS / name) for name in ("chinese-f1-predictions.json", "chinese-f1.jsonl")]
     m = evaluate.evaluate(evaluate.Settings(predictions=files[0], dev=files[1]))
     assert (m["exact_match"], m["f1"]) == (0, 75)
-    assert evaluate.em_and_f1("「みずうみ」の NHK", ["みずうみの nhk。"]) == (1, 1)
-    assert evaluate.em_and_f1("大元", ["大元通制"], "The code was called 大元通制 in Chinese.") == (
+    assert scorer.em_and_f1("「みずうみ」の NHK", ["みずうみの nhk。"]) == (1, 1)
+    assert scorer.em_and_f1("大元", ["大元通制"], "The code was called 大元通制 in Chinese.") == (
         0,
         0,
     )
@@ -156,13 +158,13 @@ def test_evaluation_has_no_prior_and_no_noise(run, base, tmp_path):
     reader, encoder = models.load_trained(base["out"], torch.device("cpu"))
     assert (encoder.context_first, encoder.max_length) == (True, 30)
     dev = read_questions(base["dev"])
-    one, two = (evaluate.predict(reader.train(), encoder, *dev) for _ in "12")
+    one, two = (evaluate.predict(reader.train(), encoder, dev[0]) for _ in "12")
     assert all(torch.equal(a.log_p, b.log_p) for a, b in zip(one, two, strict=True))
     assert evaluate.score_answers(dev[0], one)["f1"] == trained["f1"]
     # With the weights all but frozen, no way of training may leave a trace in the answers.
     answers = set()
     for debias in "none", "rp", "bp", "lm", "poe":
-        run(debias=debias, lr=1e-30, out=str(tmp_path / debias))
+        run(debias=debias, hc=True, lr=1e-30, out=str(tmp_path / debias))
         answers.add((tmp_path / debias / "predictions.json").read_bytes())
     assert len(answers) == 1
 
@@ -184,3 +186,23 @@ def test_ask(qa_model, capsys):
     answer, _, _, *rows = capsys.readouterr().out.splitlines()
     assert answer and answer in text and rows[1].endswith("Bruno built Oslo.")
     assert sum(float(row.split()[1][:-1]) for row in rows) == pytest.approx(100, abs=0.2)
+
+
+def test_a_prediction_is_placed_at_the_occurrence_nearest_the_truth(tmp_path):
+    context = "Ada left. Bob came. Eve sat. Ada ran. Kim fell. Ada."
+    (tmp_path / "p").write_text('{"q": "Ada"}')
+    metrics, _ = evaluate.score_file(
+        tmp_path / "p", [Question("q", "?", context, ["ran"], [(33, 36)])]
+    )
+    assert metrics["by_sentence"]["4"]["predicted_share"] == 100
+
+
+def test_escape_codes_in_a_files_name_are_shown_not_obeyed(run, tmp_path, capsys):
+    name = tmp_path / "a\x1b[2Jb"
+    name.write_bytes((INPUTS / "shifted-offsets.json").read_bytes())
+    run(train=str(name), split="full", out=f"{name}-run")
+    plot.main(plot.Settings([f"{name}-run"], f"{name}.svg"))
+    with pytest.raises(SystemExit):
+        parse(evaluate.Settings, "", [str(name)])
+    said = "".join(capsys.readouterr())
+    assert said.count(r"a\x1b[2Jb") == 4 and "\x1b[2J" not in said

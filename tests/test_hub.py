@@ -24,13 +24,17 @@ class Hub(BaseHTTPRequestHandler):
             hub.over.wait(60)
             return
         listed = {"id": "some/model", "siblings": [{"rfilename": file} for file in hub.files]}
+        listed["sha"] = hub.commit
+        if "/tree/" in self.path:
+            facts = {k: (len(v), hashlib.sha1(v).hexdigest()) for k, v in hub.files.items()}
+            listed = [dict(type="file", path=k, size=n, oid=id) for k, (n, id) in facts.items()]
         is_api = self.path.startswith("/api/")
         body = json.dumps(listed).encode() if is_api else hub.files.get(name, b"")
         gated = hub.fault == "gated" and not is_api  # a gated model's listing is public
         self.send_response(401 if gated or hub.fault == "private" else 200 if body else 404)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
-        self.send_header("X-Repo-Commit", "c" * 40)
+        self.send_header("X-Repo-Commit", hub.commit)
         self.end_headers()
         if self.command == "GET":
             drop = hub.fault == "drop" and name == "model.safetensors"
@@ -43,6 +47,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(qa_model, tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.files = {path.name: path.read_bytes() for path in Path(qa_model).iterdir()}
+    server.commit = "c" * 40
     server.fault, server.seen, server.over = None, [], threading.Event()
     server.env = {k: v for k, v in os.environ.items() if not k.startswith("HF_")} | {
         "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
@@ -58,9 +63,7 @@ def hub(qa_model, tmp_path):
 
 
 def ask(hub):
-    code = (
-        "import ask, plumbing.hub as h; h.TIMEOUT = 1; ask.command.run(ask.main, ask.Settings, '')"
-    )
+    code = "import ask, plumbing.downloads as h; h.TIMEOUT = 1; ask.command.run(ask.main, ask.Settings, '')"
     line = [sys.executable, "-c", code, "some/model", "Who?", "Ada."]
     return subprocess.run(line, cwd=ROOT, env=hub.env, capture_output=True, text=True, timeout=50)
 
@@ -80,9 +83,13 @@ def test_after_a_dropped_download_the_next_try_goes_on_and_then_needs_no_hub(hub
     assert "download failed" in line
     hub.fault, hub.seen = None, []
     assert ask(hub).returncode == 0
-    assert {name for verb, name in hub.seen if verb == "GET"} == {"model", "model.safetensors"}
-    hub.fault = "stall"
-    assert ask(hub).returncode == 0
+    assert {name for verb, name in hub.seen if verb == "GET"} & {*hub.files} == {
+        "model.safetensors"
+    }
+    # The whole download is not lost from sight when that of a newer revision breaks off.
+    hub.commit, hub.files["model.safetensors"] = "d" * 40, b"newer weights"
+    for hub.fault in "drop", "stall":
+        assert ask(hub).returncode == 0
 
 
 def test_a_translator_without_safetensors_is_neither_read_nor_converted(hub, tmp_path):
@@ -90,4 +97,4 @@ def test_a_translator_without_safetensors_is_neither_read_nor_converted(hub, tmp
     flags = ["--pivots=de", "--translator=some/model", "--out", tmp_path / "out"]
     done = command("paraphrase.py", INPUTS / "clean.json", *flags, env=hub.env)
     assert "has no model.safetensors" in done.stderr
-    assert {name for _, name in hub.seen} == {"model", "config.json", "vocab.txt"}
+    assert {name for _, name in hub.seen} - {"model", hub.commit} == {"config.json", "vocab.txt"}

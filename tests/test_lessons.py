@@ -15,7 +15,6 @@ from transformers import RobertaConfig, RobertaModel, RobertaTokenizer
 
 import data
 import pghc
-from plumbing.notes import Notes
 from plumbing.questions import read_questions
 from plumbing.reading import read_values
 
@@ -86,14 +85,14 @@ def roberta(tmp_path_factory):
 
 
 def test_the_recipe_has_the_loss_of_pghc(recipe, still_model, made_up, encoder, monkeypatch):
-    examples = encoder.examples(read_questions(made_up)[0][:7], Notes(None))
-    training = data.TrainingSet(encoder, examples, Notes(None))
+    examples = encoder.examples(read_questions(made_up)[0][:7])
+    training = data.TrainingSet(encoder, examples)
     batch = training.batch(training.windows)
     ours, theirs = trainer(still_model), recipe.Reader(still_model)
     with torch.no_grad():
         theirs.head.weight *= 10  # so that the KL is large enough to matter
     ours.model.reader.hc.gate, ours.model.reader.qa_outputs = theirs.gate, theirs.head
-    ours.model.trust = theirs.trust
+    ours.model.mix.trust = theirs.trust
 
     # One step of the recipe's own loop, with the rows in order and the weights left as they are
     seen, loss = {}, theirs.loss

@@ -2,23 +2,23 @@
 
 import json
 import math
+import re
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from conftest import INPUTS, loss_and_gradients, paired, trainer, write_lines
+from conftest import INPUTS, ROOT, command, flags, loss_and_gradients, paired, trainer, write_lines
 from torch.testing import assert_close
 
 import data
 import evaluate
 import paraphrase
 from bert import Layout
-from plumbing import translation
-from plumbing.notes import Notes
-from plumbing.pairs import pair, read_rows
-from plumbing.questions import read_questions
+from plumbing.questions import read_questions, read_reworded
 from plumbing.reading import read_values
 
 CLEAN = str(INPUTS / "clean.json")
@@ -47,15 +47,19 @@ def test_identical_questions_cost_nothing(still_model, encoder, windows, kind):
     assert_close(*found)  # which also fails on NaN
 
 
+@pytest.mark.parametrize("kind", ["kl", "js"])
 @pytest.mark.parametrize("supervised", [False, True])
-def test_the_loss_is_ce_plus_weighted_consistency(still_model, encoder, windows, supervised):
-    options = dict(paraphrase_loss="kl", paraphrase_weight=500, paraphrase_supervised=supervised)
+def test_the_loss_is_ce_plus_weighted_consistency(still_model, encoder, windows, supervised, kind):
+    options = dict(paraphrase_loss=kind, paraphrase_weight=500, paraphrase_supervised=supervised)
     t = trainer(still_model, debias="none", pg=False, **options)
     b = paired(encoder, [windows[0], windows[3]], {1: [50, 51]})
     logits = t.model.reader(b.ids, b.segments, Layout(b.mask))[0].double()
     ce = [torch.nn.functional.cross_entropy(*row) for row in zip(logits, b.labels, strict=True)]
     p, q = (logits[i][:, b.context[i]].softmax(dim=-1) for i in (1, 2))
     kl = ((p * (p / q).log()).sum() + (q * (q / p).log()).sum()) / 4
+    if kind == "js":
+        m = (p + q) / 2
+        kl = ((p * (p / m).log()).sum() + (q * (q / m).log()).sum()) / 4
     expected = (ce[0] + ((ce[1] + ce[2]) / 2 if supervised else ce[1]) + 500 * kl) / 2
     assert t.step([b], 0.1)[0].item() == pytest.approx(expected.item(), rel=1e-5)
 
@@ -66,7 +70,7 @@ def test_the_loss_is_ce_plus_weighted_consistency(still_model, encoder, windows,
 def test_context_tokens_stay_aligned(encoder, windows, context_first, move, length):
     encoder = replace(encoder, max_length=48, context_first=context_first)
     example = windows[1].example
-    training = paraphrase.PairedSet(encoder, [example], Notes("test"), {example.id: [50] * length})
+    training = paraphrase.PairedSet(encoder, [example], {example.id: [50] * length})
     cut = training.windows
     b = training.batch([data.move(w) for w in cut] if move else cut)
     assert len(cut) > 2 and b.ids.shape[1] == 48 and b.origin.tolist() == list(range(len(cut)))
@@ -102,7 +106,7 @@ def test_pairing_and_measuring(qa_model, made_up, rows, tmp_path):
     def measure(other):
         file = write_lines(tmp_path / "other", other)
         s = evaluate.Settings(qa_model, dev=made_up, paraphrased=file)
-        return evaluate.evaluate(s)["paraphrase"]
+        return paraphrase.evaluate_reworded(s)["paraphrase"]
 
     flat = read_values(made_up, "")
     same = measure(flat[::-1])
@@ -113,13 +117,12 @@ def test_pairing_and_measuring(qa_model, made_up, rows, tmp_path):
     assert by_id == by_order == measure(rows) and by_id["kl"] > 0 < by_id["changed"]
     assert measure([row | {"id": row["id"] + 1} for row in other]) == by_id  # shared by chance
     assert "60 pairs" in paraphrase.table(by_id) and measure(other[:7])["count"] == 7
-    assert measure([row | {"id": f"x{row['id']}"} for row in other[::-1]]) == by_id
-    with pytest.raises(ValueError, match="no question with the context and answer"):
+    with pytest.raises(ValueError, match="does not reword"):
         measure([other[0] | {"context": "x " + other[0]["context"]}])
 
 
 def test_a_question_never_gets_the_paraphrase_of_another(tmp_path):
-    """One context, and new ids in a new order. c and d have one answer, so cannot be told apart."""
+    """One context, and its questions in a new order, under the old ids or new ones."""
 
     def write(name, order, prefix):
         answers = dict(a="Ada", b="Oslo", c="1721", d="1721")
@@ -132,9 +135,10 @@ def test_a_question_never_gets_the_paraphrase_of_another(tmp_path):
 
     questions = read_questions(write("dev", "abcd", ""))[0]
     for prefix in "", "x":
-        pairs, notes = pair(questions, write("other", "badc", prefix))
-        assert {i: q.text for i, q in pairs.items()} == {0: "a", 1: "b"}
-        assert (notes["unpaired"], notes["unknown"]) == (2, 2)
+        with pytest.raises(ValueError, match="the same ids, or order"):
+            read_reworded(write("other", "badc", prefix), questions)
+    pairs, notes = read_reworded(write("other", "ab", ""), questions)
+    assert ({i: q.text for i, q in pairs.items()}, notes["unpaired"]) == ({0: "a", 1: "b"}, 2)
 
 
 def test_translation_continues_after_a_kill(tmp_path, monkeypatch, capsys):
@@ -144,26 +148,26 @@ def test_translation_continues_after_a_kill(tmp_path, monkeypatch, capsys):
         seen.extend(texts)
         return [text.replace("When", "Quand é") for text in texts]
 
-    monkeypatch.setattr(translation, "load_translators", lambda _: [translate])
+    monkeypatch.setattr(paraphrase, "load_translators", lambda *_: [translate])
     out = tmp_path / "p.jsonl"
     s = paraphrase.Settings(CLEAN, ["fr"], str(out), batch_size=2)
-    paraphrase.back_translate(s)
+    paraphrase.main(s)
     assert "33.3% left unchanged" in capsys.readouterr().out
     whole = out.read_bytes()
     out.write_bytes(whole[:-9])
-    paraphrase.back_translate(s)
+    paraphrase.main(s)
     assert out.read_bytes() == whole and len(seen) == 4
     with pytest.raises(ValueError, match="another --out"):
-        paraphrase.back_translate(replace(s, pivots=["de"]))
+        paraphrase.main(replace(s, pivots=["de"]))
     out.write_bytes(b"someone's notes")
     with pytest.raises(ValueError, match="another --out"):
-        paraphrase.back_translate(s)
+        paraphrase.main(s)
     assert out.read_bytes() == b"someone's notes"
 
 
 def test_the_default_translator_refuses_a_language_that_it_cannot_write(tmp_path):
     with pytest.raises(ValueError, match="not zh: add --translator 'Helsinki"):
-        paraphrase.back_translate(paraphrase.Settings(CLEAN, ["zh", "nl"], str(tmp_path / "out")))
+        paraphrase.main(paraphrase.Settings(CLEAN, ["zh", "nl"], str(tmp_path / "out")))
     assert not (tmp_path / "out").exists()
 
 
@@ -173,11 +177,11 @@ def test_two_translations_cannot_share_a_file(tmp_path, monkeypatch):
 
     def translate(texts):
         with pytest.raises(ValueError, match="another process is writing"):
-            paraphrase.back_translate(paraphrase.Settings(CLEAN, ["de"], str(link)))
+            paraphrase.main(paraphrase.Settings(CLEAN, ["de"], str(link)))
         return texts
 
-    monkeypatch.setattr(translation, "load_translators", lambda _: [translate])
-    paraphrase.back_translate(paraphrase.Settings(CLEAN, ["fr"], str(out)))
+    monkeypatch.setattr(paraphrase, "load_translators", lambda *_: [translate])
+    paraphrase.main(paraphrase.Settings(CLEAN, ["fr"], str(out)))
     assert len(out.read_text().splitlines()) == out.read_text().count("en>fr>en") == 3
 
 
@@ -209,6 +213,25 @@ def test_the_chain_runs_real_marian_models_and_tags_where_needed(tmp_path, monke
 
     monkeypatch.setattr(transformers.MarianMTModel, "generate", spy)
     out, translator = str(tmp_path / "out"), str(tmp_path / "{source}-{target}")
-    paraphrase.back_translate(paraphrase.Settings(CLEAN, ["zh", "nl"], out, translator))
+    paraphrase.main(paraphrase.Settings(CLEAN, ["zh", "nl"], out, translator))
     assert [name for name, _ in calls] == ["en-zh", "zh-nl", "nl-en"] and calls[0][1] == 3
-    assert read_rows(out).keys() == {"a", "b", "c"}
+    assert {row["id"] for row in read_values(out, "")} == {"a", "b", "c"}
+
+
+def test_the_first_lessons_commands_hand_over_and_load_once(base, rows, tmp_path):
+    file = write_lines(tmp_path / "p", rows)
+    line = [
+        sys.executable,
+        "-X",
+        "importtime",
+        ROOT / "train.py",
+        *flags(base),
+        "--paraphrases",
+        file,
+    ]
+    done = subprocess.run(line, capture_output=True, text=True, check=True)
+    loaded = re.findall(r"\| +(train|plumbing.run)$", done.stderr, re.MULTILINE)
+    assert loaded == ["plumbing.run"]
+    assert "paraphrases" in json.loads(Path(base["out"], "metrics.json").read_bytes())["sha256"]
+    done = command("evaluate.py", "--run", base["out"], "--dev", base["dev"], "--paraphrased", file)
+    assert "60 pairs" in done.stdout

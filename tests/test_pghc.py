@@ -75,7 +75,7 @@ def test_the_mixins_gate_learns():
 
 
 def test_the_gate_trains_bert_too(still_model, encoder, windows):
-    objective = pghc.Objective(pghc.Reader(load_bert(still_model), False), mix=pghc.learned_mixin)
+    objective = pghc.Objective(pghc.Reader(load_bert(still_model), False), mix=pghc.LearnedMixin)
     torch.nn.init.zeros_(objective.reader.qa_outputs.weight)  # the gate is the only way back
     b = encoder.batch(windows, np.array([[1.0, 0]] * 2))
     objective(b.ids, b.segments, Layout(b.mask), b.labels, b.prior)[0].sum().backward()
@@ -114,7 +114,7 @@ def test_objective_row_by_row(still_model, encoder, windows, debias, average):
         for view in range(len(p)):
             factor = {"none": 1, "bp": prior.exp(), "poe": prior + 1e-6}.get(debias)
             if debias == "lm":
-                factor = (1 + objective.trust(hs[i + view * B]).max().exp()) ** prior
+                factor = (1 + objective.mix.trust(hs[i + view * B]).max().exp()) ** prior
             p[view] = p[view] * factor / (p[view] * factor).sum(dim=-1, keepdim=True)
         scored = p[2:] if average else p
         losses = [-view[end, b.labels[i, end]].log().item() for view in scored for end in (0, 1)]
@@ -161,3 +161,18 @@ def test_views_share_their_random_positions(still_model, encoder, windows):
     first, second = (objective(b.ids, b.segments, Layout(b.mask), b.labels, b.prior) for _ in "12")
     assert first[1].abs().max() < 1e-9
     assert not torch.allclose(first[0], second[0])
+
+
+def test_a_students_own_mixin_trains_its_own_weights(model, encoder, windows, monkeypatch):
+    class OneNumber(torch.nn.Module):
+        def __init__(self, hidden_size):
+            super().__init__()
+            self.g = torch.nn.Parameter(torch.zeros(()))
+
+        def forward(self, log_p, prior, h, layout):
+            return pghc.bias_product(log_p, self.g * prior)
+
+    monkeypatch.setitem(train.REMEDIES, "mine", train.Remedy("", mix=OneNumber))
+    t = trainer(model, debias="mine")
+    t.step([encoder.batch(windows[:1], np.array([[1.0, 0]] * 2))], 0.1)
+    assert t.model.mix.g.item() == pytest.approx(0.1, rel=1e-3)  # the prior is right, so it grows

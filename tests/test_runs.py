@@ -12,8 +12,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from conftest import CPU, INPUTS, ROOT, flags, make_model, trainer, write_lines
+from conftest import CPU, INPUTS, ROOT, flags, make_model, trainer
 from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoModelForQuestionAnswering, AutoTokenizer, BertForQuestionAnswering
 
@@ -21,11 +22,10 @@ import evaluate
 import train
 from bert import Layout
 from plumbing import models, writing
-from plumbing.checkpoints import CHECKPOINT
-from plumbing.folders import METRICS, claim, default_folder
+from plumbing.folders import METRICS
 from plumbing.models import WEIGHTS
 from plumbing.questions import read_questions
-from plumbing.reading import read_values
+from plumbing.run import CHECKPOINT
 
 
 def weights(folder):
@@ -71,7 +71,8 @@ def test_a_signal_saves_and_the_run_continues(
     settings = dict(max_steps=9, debias=debias)  # an epoch is 4 steps
     whole = run(**settings, out=str(tmp_path / "whole"))
     interrupt(n, number, **settings)
-    assert run(**settings)["loss"] == whole["loss"]
+    continued = run(**settings)
+    assert (continued["loss"], continued["unchanged"]) == (whole["loss"], whole["unchanged"])
     assert f"continuing from step {n}" in capsys.readouterr().err
     assert weights(base["out"]) == weights(tmp_path / "whole")
     assert not list(Path(base["out"]).glob("checkpoint.*"))
@@ -103,13 +104,13 @@ def test_a_finished_run_and_a_strangers_folder_are_left_alone(run, base, model):
     before = weights(base["out"]), weights(model)
     with pytest.raises(ValueError, match="finished run"):
         run(seed=1)
-    with pytest.raises(ValueError, match="of its own"):
+    with pytest.raises(ValueError, match="exists, and is not"):
         run(out=model)
     assert (weights(base["out"]), weights(model)) == before
 
 
 def test_a_folder_in_use_is_refused(run, base):
-    with claim(Path(base["out"]), {"debias": "lm"}, CPU, fp32=False):
+    with writing.lock(Path(base["out"], ".lock"), ""):
         with pytest.raises(ValueError, match="another process"):
             run()
 
@@ -127,8 +128,8 @@ WRITTEN += ["predictions.json", METRICS, WEIGHTS]
 def test_someones_file_is_refused_before_any_work(run, base, monkeypatch, name, text):
     Path(base["out"]).mkdir()
     Path(base["out"], name).write_text(text)
-    monkeypatch.setattr("plumbing.run.read_questions", lambda _: pytest.fail("work began"))
-    with pytest.raises(ValueError, match=f"{name} of its own"):
+    monkeypatch.setattr("train.read_questions", lambda _: pytest.fail("work began"))
+    with pytest.raises(ValueError, match=f"{name} exists, and is not"):
         run()
     assert contents(base["out"]) == {Path(base["out"], name): text.encode()}
 
@@ -138,7 +139,7 @@ def test_someones_file_in_a_stopped_run_is_refused(run, base, interrupt):
     for name in WRITTEN:
         Path(base["out"], name).write_text('{"mine": 1}')
         before = contents(base["out"])
-        with pytest.raises(ValueError, match=f"{name} of its own"):
+        with pytest.raises(ValueError, match=f"{name} exists, and is not"):
             run()
         assert contents(base["out"]) == before
         Path(base["out"], name).unlink()
@@ -222,33 +223,13 @@ def test_only_the_same_experiment_resumes(run, base, interrupt, tmp_path):
     assert run(micro_batch=2, save_every=1)["steps"] == 3  # the same data under another name
 
 
-def test_a_run_keeps_its_reading_of_the_kl(run, interrupt):
-    interrupt(1, kl_after_prior=False)
+def test_a_run_keeps_what_it_began_with_unless_told_otherwise(run, interrupt, capsys):
+    began = dict(debias="poe", split="k2", pg=True, hc=True, kl_after_prior=False)
+    interrupt(1, **began)
     with pytest.raises(ValueError, match="kl_after_prior was False"):
-        run()
-
-
-@pytest.mark.parametrize("out", [None, "mine"])
-@pytest.mark.parametrize("debias, after", [("lm", False), ("lm", True), ("move", True)])
-def test_a_run_from_before_0_4_goes_on_with_its_kl(
-    run, interrupt, tmp_path, monkeypatch, capsys, out, debias, after
-):
-    monkeypatch.chdir(tmp_path)
-    run(out="unbroken", debias=debias, kl_after_prior=after)
-    interrupt(1, out="stopped", debias=debias, kl_after_prior=after)
-    stored = json.loads(Path("stopped/run.json").read_bytes())
-    stored["identity"]["kl_after_prior"] = after
-    if not after:  # those releases had the key only where it was true
-        del stored["identity"]["kl_after_prior"]
-    Path("stopped/run.json").write_text(json.dumps(stored))
-    folder = shutil.move("stopped", out or default_folder(stored["identity"]))
-
-    assert run(out=out, debias=debias)["config"]["kl_after_prior"] is after
-    assert weights(folder) == weights("unbroken")
-    assert ("KL before the prior" in capsys.readouterr().err) is not after
-    if not (out or after):  # now that it is finished, the same command means today's reading
-        assert run(out=None)["config"]["kl_after_prior"]
-        assert len(list(tmp_path.glob("runs/*/metrics.json"))) == 2
+        run(**began | {"kl_after_prior": True})
+    assert began.items() <= run(debias="poe", split=None)["config"].items()
+    assert "goes on with split=k2" in capsys.readouterr().err
 
 
 def test_default_folders_tell_runs_apart(run, tmp_path, monkeypatch):
@@ -304,7 +285,7 @@ def test_without_hc_transformers_gives_the_same_logits(run, base):
     assert type(theirs) is BertForQuestionAnswering and not any(info.values())
     reader, encoder = models.load_trained(base["out"], CPU)
     questions, notes = read_questions(INPUTS / "whitespace-and-accents.json")
-    b = encoder.batch(encoder.windows(encoder.examples(questions, notes)[0]))
+    b = encoder.batch(encoder.windows(encoder.examples(questions)[0]))
     tokenizer = AutoTokenizer.from_pretrained(base["out"])
     output = theirs(**tokenizer(questions[0].text, questions[0].context, return_tensors="pt"))
     expected = torch.stack([output.start_logits, output.end_logits], dim=1)
@@ -318,50 +299,56 @@ def test_with_hc_transformers_refuses(run, base):
             loader.from_pretrained(base["out"])
 
 
-def test_folders_of_format_1_still_open(tmp_path, native_bf16):
-    """tests/format-1 was written by the first release. Never write it again: add a migration."""
-    stored = Path(shutil.copytree(ROOT / "tests/format-1", tmp_path / "stored"))
-    clean, finished = str(INPUTS / "clean.json"), stored / "finished"
-    assert evaluate.evaluate(evaluate.Settings(str(finished), dev=clean))["exact_match"] == 100
-    recorded = json.loads((finished / "metrics.json").read_bytes())
-    paths = dict(model=str(stored / "bert"), train=clean, dev=clean, out=str(stored / "stopped"))
-    del recorded["config"]["cuda_graphs"]  # a flag that is gone, and never was part of a run
-    native_bf16(True)
-    continued = train.train(train.Settings(**recorded["config"] | paths | {"device": "cpu"}))
-    assert continued["precision"] == "fp32"
-    assert continued["loss"][:9] == recorded["loss"][:9] and continued["exact_match"] == 100
-
-
-def test_a_run_of_format_1_keeps_its_sentences_and_its_answer_limit(run, base, interrupt, tmp_path):
-    """Format 1 saw one sentence here, so the question was in k1. Today it is in k2."""
-    long = read_values(INPUTS / "long-answer.jsonl", "")[0] | {"id": "long"}
-    long["context"] = (
-        long["context"].replace("The mill is old.", "Take  vitamin C.").replace("Each", "Most")
-    )
-    file = write_lines(tmp_path / "x", [long, *read_values(INPUTS / "flat.jsonl", "")[:1]])
-    assert run(train=file, out=str(tmp_path / "new"))["train_questions"] == 1
-    interrupt(1, train=file)
-    path = Path(base["out"], "run.json")
-    path.write_text(path.read_text().replace('"format_version": 2', '"format_version": 1'))
-    interrupt(1, train=file)
-    assert run(train=file)["train_questions"] == 2
-    assert models.load_trained(base["out"], CPU)[1].max_answer == 30
-
-
-@pytest.mark.parametrize("save_every, copies", [(3, 1), (2, 4), (1, 6)])
-def test_the_disk_that_a_run_needs_follows_its_model(run, model, monkeypatch, save_every, copies):
-    size = sum(p.nbytes for p in trainer(model).parameters)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
-    free = copies * size - 1
-    with pytest.raises(OSError, match="MB of disk"):
-        run(save_every=save_every)
-    free += 1
-    assert run(save_every=save_every)["steps"] == 3
-
-
 def test_a_later_format_is_refused(run, base):
     run()
     path = Path(base["out"], "config.json")
-    path.write_text(path.read_text().replace('"format_version": 2', '"format_version": 3'))
-    with pytest.raises(ValueError, match="format version 3"):
+    path.write_text(path.read_text().replace('"format_version": 3', '"format_version": 4'))
+    with pytest.raises(ValueError, match="format version 4"):
         models.load_trained(base["out"], CPU)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_folders_of_earlier_formats_open_whole(tmp_path, native_bf16, at_step, version):
+    """Commits 87c3ff2 and 1582ff5 wrote these. Never write them again: add a migration."""
+    stored = Path(shutil.copytree(ROOT / f"tests/format-{version}", tmp_path / "stored"))
+    clean, finished = str(INPUTS / "clean.json"), stored / "finished"
+    assert evaluate.evaluate(evaluate.Settings(str(finished), dev=clean))["exact_match"] == 100
+    saved, found = load_file(stored / "stopped" / CHECKPOINT), {}
+
+    def look(t):
+        for name, p in t.model.named_parameters():
+            for kind, tensor in ({"model": p} | t.adam.state[p]).items():
+                found[f"{kind}/{name.removeprefix('mix.')}"] = tensor.detach().clone()
+        assert t.model.kl_after_prior == (version == 2)
+
+    at_step(1, look)
+    native_bf16(True)
+    files = dict(model=str(ROOT / "tests/format-1/bert"), train=clean, dev=clean)
+    s = train.Settings(**files, max_length=128, lr=0.02, max_steps=100, out=str(stored / "stopped"))
+    continued = train.train(s)
+    assert_close(found, {k: t for k, t in saved.items() if "progress" not in k}, atol=0, rtol=0)
+    assert [continued[k] for k in ("precision", "steps", "exact_match")] == ["fp32", 100, 100]
+    assert continued["loss"][:9] == json.loads((finished / METRICS).read_bytes())["loss"][:9]
+
+
+def test_a_run_that_could_not_be_saved_is_refused_at_once(run, model, monkeypatch):
+    free = 3 * sum(p.nbytes for p in trainer(model).parameters) - 1
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
+    with pytest.raises(OSError, match="MB of disk"):
+        run()
+    free += 1
+    assert run()["steps"] == 3
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs links and named pipes")
+@pytest.mark.parametrize("kind", ["link", "broken link", "pipe", "folder"])
+def test_an_output_is_a_plain_file(tmp_path, kind):
+    out, ours = tmp_path / "out", tmp_path / "ours"
+    ours.write_text("mark")
+    writing.check_output(ours, "mark", "--out")
+    if "link" in kind:
+        out.symlink_to(ours if kind == "link" else tmp_path / "absent")
+    else:
+        (os.mkfifo if kind == "pipe" else os.mkdir)(out)
+    with pytest.raises(ValueError, match="another --out"):
+        writing.check_output(out, "mark", "--out")

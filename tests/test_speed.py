@@ -1,5 +1,6 @@
 """The fast paths against the plain one."""
 
+import copy
 import os
 import random
 import statistics
@@ -12,10 +13,14 @@ import torch
 from conftest import command, flags, loss_and_gradients, paired, trainer, write_lines
 from torch.testing import assert_close
 
+import ask
+import audit
 import bert
 import demo
+import evaluate
 from bert import Attention, Layout
 from plumbing import cpu_speed, devices
+from plumbing.command import parse
 
 PRIOR = np.array([[0.7, 0.3, 0]] * 2)
 CUDA = torch.device("cuda")
@@ -25,6 +30,40 @@ gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_the_cpu_gets_the_faster_dropout(model):
     found = [type(m) for m in trainer(model).model.modules() if isinstance(m, torch.nn.Dropout)]
     assert found == [cpu_speed.CpuDropout] * 5
+
+
+def test_a_copy_of_a_reader_is_its_own(model, encoder, windows):
+    original, b = trainer(model).model.reader, encoder.batch(windows)
+    teacher = copy.deepcopy(original).eval()
+    one, two = (teacher(b.ids, b.segments, Layout(b.mask))[0] for _ in "12")
+    assert original.training and torch.equal(one, two)
+
+
+@pytest.mark.parametrize("script", [evaluate, audit, ask])
+def test_every_command_keeps_few_kernels(script, qa_model, made_up, monkeypatch):
+    monkeypatch.delenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY", raising=False)
+    line = [qa_model, "?", "Ada."] if script is ask else ["--run", qa_model, "--dev", made_up]
+    script.main(parse(script.Settings, "", line + ["--fp32"] * (script is not ask)))
+    assert os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] == "0"
+
+
+@pytest.mark.parametrize("longest", [512, 125])
+def test_the_few_shapes_for_mps_change_no_loss(still_model, encoder, windows, monkeypatch, longest):
+    def all_rows(self, qkv, layout):  # as on any device but the CPU
+        return bert.attend_to_all_rows(qkv.unflatten(-1, (3, 2, -1)), layout, 0.0).flatten(1)
+
+    monkeypatch.setattr(Attention, "forward", all_rows)
+    b = paired(encoder, windows, {1: [50, 51]}, PRIOR)
+    rounded = devices.in_few_shapes(b, longest)
+    assert rounded.ids.shape[1] == min(128, longest) > b.ids.shape[1]
+    assert len(rounded.slots) % 256 == 0 < len(b.slots) % 256
+    options = dict(pos_dropout=0.0, paraphrase_loss="js")
+    assert_close(*(loss_and_gradients(trainer(still_model, **options), x) for x in (b, rounded)))
+
+
+def test_mps_takes_four_windows_a_pass():
+    cases = [("mps", 12, None), ("mps", 2, None), ("mps", 12, 6), ("cpu", 12, None)]
+    assert [devices.pass_size(torch.device(d), *sizes) for d, *sizes in cases] == [4, 2, 6, 12]
 
 
 def test_a_run_in_fp32_keeps_no_kernels(base):
@@ -69,11 +108,12 @@ def test_dropout_has_the_right_rate_scale_and_gradient():
 
 
 def test_forgetful_attention_makes_its_weights_again_and_changes_no_bit(monkeypatch):
-    attention, found = Attention(2, 0.3), []
+    attention, forgetful, found = Attention(2, 0.3), Attention(2, 0.3), []
     attention.dropout = cpu_speed.CpuDropout(0.3)
+    cpu_speed.speed_up(forgetful)
     qkv, layout = torch.randn(9, 24, requires_grad=True), Layout(torch.ones(1, 9, dtype=torch.bool))
     monkeypatch.setattr(cpu_speed, "apply_mask", spy := Mock(wraps=cpu_speed.apply_mask))
-    for forward in attention, cpu_speed.forgetful(attention):
+    for forward in attention, forgetful:
         torch.manual_seed(0)
         found.append(torch.autograd.grad(forward(qkv, layout).square().sum(), qkv))
     assert_close(*found, atol=0, rtol=0)

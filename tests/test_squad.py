@@ -14,7 +14,7 @@ import pytest
 from conftest import INPUTS, write_lines
 
 import data
-from plumbing import squad
+from plumbing import downloads
 from plumbing.notes import NOTES
 from plumbing.questions import nearest, read_questions
 from plumbing.reading import read_values
@@ -74,6 +74,28 @@ def test_parquet(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     with pytest.raises(ValueError, match=r"pip install .*\[parquet\]"):
         read_questions(tmp_path / "x")
+
+
+def test_parquet_is_limited_by_what_it_expands_to(tmp_path, monkeypatch):
+    monkeypatch.setattr("plumbing.reading.MAX_BYTES", 10**6)
+    rows = pyarrow.Table.from_pylist([ROW | {"context": "cd " * 1000}] * 1000)
+    pyarrow.parquet.write_table(rows, tmp_path / "x")
+    assert (tmp_path / "x").stat().st_size < 10**5
+    with pytest.raises(ValueError, match="limit of 1,000,000 bytes"):
+        read_questions(tmp_path / "x")
+
+
+def test_parquet_columns_that_are_never_used_are_never_read(tmp_path):
+    paragraphs = read_values(INPUTS / "list-of-paragraphs.json", "")[0]
+    far_future = pyarrow.array([2**62] * len(paragraphs), pyarrow.timestamp("us"))
+    rows = pyarrow.Table.from_pylist(paragraphs).append_column("made", far_future)
+    pyarrow.parquet.write_table(rows, tmp_path / "x")
+    assert read_questions(tmp_path / "x") == (CLEAN, {})
+
+
+def test_a_huge_offset_is_moved():
+    (question,), notes = read_questions(INPUTS / "huge-offset.jsonl")
+    assert question.spans == [(0, 3)] and notes == {"moved": 1}
 
 
 def test_a_repeated_record_is_read_once():
@@ -207,8 +229,8 @@ def server(tmp_path, monkeypatch):
     (tmp_path / "train-v1.1.json").write_bytes(b"<html>Please sign in</html>")
     httpd = HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path))
     threading.Thread(target=httpd.serve_forever, args=[0.01], daemon=True).start()
-    monkeypatch.setattr(squad, "URL", f"http://127.0.0.1:{httpd.server_port}/")
-    monkeypatch.setitem(squad.SHA256, "dev", hashlib.sha256(raw).hexdigest())
+    monkeypatch.setattr(downloads, "URL", f"http://127.0.0.1:{httpd.server_port}/")
+    monkeypatch.setitem(downloads.SHA256, "dev", hashlib.sha256(raw).hexdigest())
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     yield httpd
@@ -218,12 +240,19 @@ def server(tmp_path, monkeypatch):
 
 def test_download_is_checked_and_happens_once(server, tmp_path, run):
     with pytest.raises(OSError, match="checksum"):
-        squad.download("train")
-    assert not list((tmp_path / "cache/pghc").iterdir())
-    squad.download("dev").write_bytes(b"damaged in the cache")
+        downloads.squad("train")
+    assert not list(tmp_path.glob("cache/pghc/*"))
+    downloads.squad("dev").write_bytes(b"damaged in the cache")
     assert run(dev=None)["count"] == 3
     server.shutdown()
     server.server_close()
-    assert read_questions(squad.download("dev"))[0] == CLEAN
+    assert read_questions(downloads.squad("dev"))[0] == CLEAN
     with pytest.raises(OSError, match="fetch http.*train-v1.1.json and pass it with --train"):
-        squad.download("train")
+        downloads.squad("train")
+
+
+def test_a_cut_download_is_not_called_a_wrong_checksum(server, monkeypatch):
+    monkeypatch.setattr(SimpleHTTPRequestHandler, "copyfile", lambda _, a, b: b.write(a.read(9)))
+    with pytest.raises(OSError, match="could not download") as caught:
+        downloads.squad("dev")
+    assert "checksum" not in str(caught.value)

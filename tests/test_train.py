@@ -8,17 +8,18 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import torch
-from conftest import INPUTS, command, flags, gradients, paired, trainer
+from conftest import INPUTS, command, flags, gradients, paired, trainer, write_lines
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.testing import assert_close
 
 import bert
 import evaluate
 import train
-from data import Encoder
+from data import Encoder, TrainingSet
 from plumbing import devices
+from plumbing.command import parse
 from plumbing.command import run as run_command
-from plumbing.flags import parse
+from plumbing.folders import method_of
 from plumbing.run import about
 
 
@@ -34,7 +35,7 @@ def test_the_command_learns(model, tmp_path):
     metrics = json.loads((out / "metrics.json").read_bytes())
     assert metrics["loss"][-1] < metrics["loss"][0] / 3
     assert list(metrics["by_sentence"]) == ["1", "2", "3", "4", "5+"]
-    assert metrics["config"]["pg"] and metrics["hardware"] and metrics["format_version"] == 2
+    assert metrics["config"]["pg"] and metrics["hardware"] and metrics["format_version"] == 3
 
 
 def test_defaults_are_the_papers():
@@ -43,6 +44,74 @@ def test_defaults_are_the_papers():
     assert (s.pg, s.hc, s.pos_dropout, s.alpha) == (True, True, 0.2, 2)
     s = parse(train.Settings, "", ["--debias", "rp", "--no-hc"])
     assert (s.pg, s.hc, s.pos_dropout, s.alpha) == (True, False, 0.4, 4)
+
+
+@pytest.mark.parametrize(
+    "line, expected",
+    [
+        ("", "k1 lm+pg+hc"),
+        ("--train mine", "full lm+pg+hc"),
+        ("--train mine --split k2 --debias bp", "k2 bp+pg+hc"),
+        ("--debias rp", "k1 rp+pg+hc"),
+        *[(f"--debias {name}", f"k1 {name}") for name in ("none", "poe", "move", "lineup")],
+        ("--debias none --hc", "k1 none+hc"),
+        ("--debias move --pg", "k1 move+pg"),
+        ("--debias none --alpha 3", "k1 none+pg"),
+    ],
+)
+def test_a_command_does_what_it_asks_for_and_no_more(line, expected):
+    s = parse(train.Settings, "", line.split())
+    assert f"{s.split} {method_of(vars(s))}" == expected
+
+
+@pytest.mark.parametrize(
+    "changes, kept", [({"split": None}, 60), ({}, 15), ({"split": None, "train_fraction": 0.5}, 30)]
+)
+def test_questions_that_are_left_out_are_counted(run, capsys, changes, kept):
+    assert run(**changes)["train_questions"] == kept
+    assert (f"on {kept} of 60 questions" in capsys.readouterr().err) == (kept < 60)
+
+
+@pytest.mark.parametrize("hc", [False, True])
+def test_a_run_with_hc_says_that_it_loads_only_here(run, capsys, hc):
+    run(hc=hc)
+    assert ("load only here" in capsys.readouterr().err) == hc
+
+
+def test_windows_that_a_remedy_leaves_as_they_were_are_counted(run, tmp_path, capsys):
+    answers = [{"text": "Ada", "answer_start": 0}]
+    texts = ["Ada built it."] * 3 + ["Ada built it. It is old."]
+    file = write_lines(
+        tmp_path / "x", [dict(question="?", context=t, answers=answers) for t in texts]
+    )
+    assert run(train=file, debias="lineup")["unchanged"] == {"lineup": [12, 12], "move": [9, 12]}
+    said = capsys.readouterr().err
+    assert "move left 9 of the 12 windows" in said and "no lineup=100%" in said
+
+
+@pytest.mark.parametrize("debias, own", [("move", True), ("lineup", False)])
+def test_our_remedies_put_the_answer_in_every_sentence(run, monkeypatch, debias, own):
+    seen, batch = [], TrainingSet.batch
+    monkeypatch.setattr(TrainingSet, "batch", lambda t, ws: seen.extend(ws) or batch(t, ws))
+    run(debias=debias, max_steps=12)
+    assert {w.example.passage.sentence(w.example.answer)[0] for w in seen} == {0, 1, 2, 3}
+    assert {bool(w.example.passage.offsets.any()) for w in seen} == {own}
+
+
+def test_each_remedy_is_made_of_the_parts_that_it_names():
+    parts = {
+        name: [f.__name__ for f in (r.borrow, r.rewrite, r.positions, r.mix) if f]
+        for name, r in train.REMEDIES.items()
+    }
+    assert parts == {
+        "none": [],
+        "rp": ["random_positions"],
+        "bp": ["bias_product"],
+        "lm": ["LearnedMixin"],
+        "poe": ["product_of_experts"],
+        "move": ["move"],
+        "lineup": ["lineup", "move"],
+    }
 
 
 def test_learning_rate():
@@ -169,33 +238,6 @@ def test_mistakes_are_refused_before_the_model_loads(run, base, monkeypatch, cha
     assert not Path(base["out"]).exists()
 
 
-@pytest.mark.parametrize(
-    "settings, given, idle",
-    [
-        (train.Settings, "--no-pg --alpha=3", "--alpha"),
-        (train.Settings, "--no-pg --pos-dropout=0.2", "--pos-dropout"),
-        (train.Settings, "--debias=move --no-kl-after-prior", "--kl-after-prior"),
-        (train.Settings, "--paraphrases=x --paraphrase-supervised", "--paraphrase-supervised"),
-        (train.Settings, "--max-steps=5 --epochs=3", "--epochs"),
-        (train.Settings, "--max-steps=5 --no-pg", None),
-        (evaluate.Settings, "--predictions=x --batch-size=3", "--batch-size"),
-    ],
-)
-def test_a_flag_with_no_effect_is_named(capsys, settings, given, idle):
-    parse(settings, "", given.split())
-    said = [line.partition(" has no effect")[0] for line in capsys.readouterr().err.splitlines()]
-    assert said == ([idle] if idle else [])
-
-
-@pytest.mark.parametrize(
-    "script", ["train", "evaluate", "audit", "ask", "plot", "demo", "paraphrase"]
-)
-def test_ctrl_c_during_the_imports_is_one_line(tmp_path, script):
-    (tmp_path / "numpy.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
-    done = command(f"{script}.py", env=os.environ | {"PYTHONPATH": str(tmp_path)})
-    assert (done.returncode, done.stderr) == (130, "stopped\n")
-
-
 def test_a_run_loads_its_model_once(run, monkeypatch):
     monkeypatch.setattr(bert, "load_file", load_file := Mock(wraps=bert.load_file))
     run()
@@ -253,3 +295,10 @@ def test_the_default_device(monkeypatch, tmp_path, capsys):
         (tmp_path / "nvidia-smi").chmod(0o755)
         assert devices.default_device() == "cpu"
         assert ("cannot use this computer's NVIDIA card" in capsys.readouterr().err) == told
+
+
+def test_the_owner_of_an_old_card_is_sent_to_another_torch(monkeypatch):
+    error = RuntimeError("CUDA error: no kernel image is available for execution on the device")
+    monkeypatch.setattr(torch, "ones", Mock(side_effect=error))
+    with pytest.raises(ValueError, match='cu126 and "torch<2.15"$'):
+        devices.pick_device("cuda")

@@ -1,15 +1,20 @@
 """Where sentences begin, in any script that marks their ends.
 
-Unicode says which characters can end a sentence. The rest is about the full stop, which also
-follows initials, short forms and some numbers.
+    [text] -> tokens -> encoder -> span scores -> loss -> answer
+
+What this file teaches: the bias is measured in sentences, so every table rests on where they are
+cut. Unicode says which characters can end one. The rest is about the full stop, which also follows
+initials, short forms and some numbers. The file needs nothing else of this project.
+
+    sentence_starts("Dr. Voss built it. It creaks.")   ->   [0, 19]
 """
 
 import re
 import unicodedata
+from bisect import bisect_right
+from collections.abc import Iterable
 
 from tokenizers import Regex, normalizers
-
-from plumbing import format_1
 
 PUNCTUATION = "".join(c for c in map(chr, range(0x20000)) if unicodedata.category(c)[0] == "P")
 
@@ -78,8 +83,6 @@ def belongs_to_word(before: str, after: str, cased: bool) -> bool:
 
 def sentence_starts(text: str) -> list[int]:
     """The character at which each sentence begins."""
-    if isinstance(text, format_1.Text):
-        return format_1.sentence_starts(text)
     stops = [stop for stop in STOP.finditer(text) if stop.end() < len(text)]
     # A small letter after a stop is a clue only in text that starts its sentences with capitals.
     cased = not is_small(text.lstrip()[:1]) or any(
@@ -114,7 +117,7 @@ def is_unmarked(text: str) -> bool:
     Then there is no telling which sentence an answer is in. A short line with no stop at its end
     is simply one sentence.
     """
-    if isinstance(text, format_1.Text) or (text.endswith(".") and text[-2:].isascii()):
+    if text.endswith(".") and text[-2:].isascii():
         return False
     for stop in STOP.finditer(text):
         rest = text[stop.end() : stop.end() + 1]
@@ -122,3 +125,13 @@ def is_unmarked(text: str) -> bool:
             return False
     few_spaces = len(text) > 12 * len(text.split())  # Thai's few full stops end short forms
     return few_spaces or (len(text) > 400 and len(sentence_starts(text)) == 1)
+
+
+def marked_sentences(texts: Iterable[str]) -> dict[str, list[int]]:
+    """The sentence starts of each distinct text, leaving out those that mark no sentences."""
+    return {text: sentence_starts(text) for text in set(texts) if not is_unmarked(text)}
+
+
+def sentence_at(starts: list[int], character: int) -> int:
+    """The sentence that holds this character, counted from 0: the last to have begun by then."""
+    return bisect_right(starts, character) - 1
