@@ -215,6 +215,12 @@ def test_what_could_be_hiding_and_too_few_to_tell():
     assert "Too few" in audit.verdict_on(np.array([[100.0], [0], [0]]).repeat(29, axis=1))
 
 
+def test_seeds_share_a_verdict_and_their_gaps_are_paired():
+    """The seeds are 50 apart. One has no gap, and the other a gap of 30."""
+    found = audit.judge(np.array([[10.0] * 4, [90, 75, 60, 0]])[..., None].repeat(40, axis=2))
+    assert found["interval"] == [0, 30] and "heavily" in found["verdict"]
+
+
 def test_a_difference_is_in_f1_as_written_and_in_the_gap():
     f1, base = (
         np.array(x)[None, :, None].repeat(5, axis=2) for x in ([50, 9, 30, 70], [9, 8, 6, 1])

@@ -63,7 +63,8 @@ def hub(qa_model, tmp_path):
 
 
 def ask(hub):
-    code = "import ask, plumbing.downloads as h; h.TIMEOUT = 1; ask.command.run(ask.main, ask.Settings, '')"
+    code = "import ask, plumbing.downloads as d; d.TIMEOUT = 1\n"
+    code += "ask.command.run(ask.main, ask.Settings, None)"
     line = [sys.executable, "-c", code, "some/model", "Who?", "Ada."]
     return subprocess.run(line, cwd=ROOT, env=hub.env, capture_output=True, text=True, timeout=50)
 

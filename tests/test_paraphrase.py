@@ -66,12 +66,13 @@ def test_the_loss_is_ce_plus_weighted_consistency(still_model, encoder, windows,
 
 @pytest.mark.parametrize("context_first", [False, True])
 @pytest.mark.parametrize("move", [False, True])
-@pytest.mark.parametrize("length", [1, 20])
+@pytest.mark.parametrize("length", [1, 24])
 def test_context_tokens_stay_aligned(encoder, windows, context_first, move, length):
     encoder = replace(encoder, max_length=48, context_first=context_first)
     example = windows[1].example
     training = paraphrase.PairedSet(encoder, [example], {example.id: [50] * length})
     cut = training.windows
+    assert cut[0].stop == 48 - 3 - max(length, len(example.question))
     b = training.batch([data.move(w) for w in cut] if move else cut)
     assert len(cut) > 2 and b.ids.shape[1] == 48 and b.origin.tolist() == list(range(len(cut)))
     logits = (b.ids / 20)[None, :, None].repeat(1, 1, 2, 1)  # a score that follows the token
@@ -235,3 +236,21 @@ def test_the_first_lessons_commands_hand_over_and_load_once(base, rows, tmp_path
     assert "paraphrases" in json.loads(Path(base["out"], "metrics.json").read_bytes())["sha256"]
     done = command("evaluate.py", "--run", base["out"], "--dev", base["dev"], "--paraphrased", file)
     assert "60 pairs" in done.stdout
+
+
+def test_augment_trains_on_the_paraphrases_own_words(run, rows, tmp_path, encoder, monkeypatch):
+    monkeypatch.setattr("train.fit_and_score", lambda s, inputs, training, kind: training)
+    examples = run(paraphrases=write_lines(tmp_path / "p", rows)).examples
+    openings = [encoder.tokenizer.id_to_token(e.question[0]) for e in examples]
+    assert openings == ["what"] * 15 + ["the"] * 15
+
+
+def test_each_side_is_marked_on_its_own_answers_to_the_paired_questions():
+    questions = read_questions(CLEAN)[0]
+    flat = torch.zeros(2, 1)
+    before = [evaluate.Answer(q.answers[0], 0, flat, 0.5, None) for q in questions]
+    after = [evaluate.Answer(text, 0, flat, 0.25, None) for text in ("ilse brandt.", "never")]
+    found = paraphrase.compare(questions, before, {1: questions[1], 2: questions[2]}, after)
+    assert found["original"] == {"exact_match": 100, "f1": 100, "confidence": 0.5}
+    assert found["paraphrased"] == {"exact_match": 50, "f1": 50, "confidence": 0.25}
+    assert found["changed"] == 50
