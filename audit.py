@@ -24,17 +24,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from data import BUCKETS, Encoder, Question
+from data import BUCKETS, FIFTHS, Encoder, Question
 from evaluate import Answer, predict
 from plumbing import audit_output, command, devices, downloads, writing
 from plumbing.command import flag
 from plumbing.folders import group_by_setting
 from plumbing.models import load_trained
+from plumbing.notes import Notes
 from plumbing.questions import read_questions
 from scorer import em_and_f1, mostly_unspaced, words
 from sentences import marked_sentences, sentence_at
 
-FIFTHS = ["0-20%", "20-40%", "40-60%", "60-80%", "80-100%"]  # of the way through a context
 PLACES = ["first", "middle", "last", "as written"]  # of the answer's sentence
 DRAWS = 2000  # of each resampling
 # The default sample: so many questions, or fewer if their contexts pass so many tokens.
@@ -235,13 +235,18 @@ def sample_probes(
 
 
 def ask_everywhere(
-    reader: torch.nn.Module, encoder: Encoder, probes: list[Probe], precision: str, batch_size: int
+    reader: torch.nn.Module,
+    encoder: Encoder,
+    probes: list[Probe],
+    precision: str,
+    batch_size: int,
+    abstain: bool,
 ) -> list[dict[str, Answer]]:
     """For each probe, the model's answer with the sentence in each place."""
     asked = [{place: probe.placed(place) for place in PLACES} for probe in probes]
     # "As written" is often one of the other three, and is then read only once.
     distinct = {(q.text, q.context): q for places in asked for q in places.values()}
-    answers = predict(reader, encoder, list(distinct.values()), precision, batch_size)
+    answers = predict(reader, encoder, list(distinct.values()), precision, batch_size, abstain)
     given = dict(zip(distinct, answers, strict=True))
     return [{place: given[q.text, q.context] for place, q in row.items()} for row in asked]
 
@@ -356,7 +361,9 @@ def for_reading(run: str, probe: Probe, given: dict[str, Answer]) -> dict[str, A
         "answers": q.answers,
         "sentence": probe.skipped + probe.k + 1,
         "prediction": answer.text,
-        "predicted_sentence": probe.skipped + sentence_at(starts, answer.start or 0) + 1,
+        "predicted_sentence": None
+        if answer.start is None
+        else probe.skipped + sentence_at(starts, answer.start) + 1,
         "f1": 100 * em_and_f1(answer.text, q.answers, q.context)[1],
         "moved": {place: given[place].text for place in PLACES[:3]},
         "context": shown,
@@ -390,14 +397,23 @@ def audit(s: Settings) -> dict[str, Any]:
     path = s.dev or downloads.squad("dev")
     questions, notes = read_questions(path)
     result: dict[str, Any] = {"data": audit_data(questions), "notes": notes}
-    if result["data"].pop("curable"):
-        result["data"]["remedy"] = audit_output.remedy(path)
-    if not s.run:
-        return result
+    curable = result["data"].pop("curable")
+    if s.run:
+        result |= audit_models(s, s.run, questions, notes)
+        curable = curable or "It leans" in result["probe"]["verdict"]
+    # With several models, the mending has been done. And SQuAD's dev set is not for training.
+    if curable and s.dev and len(s.run or []) < 2:
+        result["advice"] = audit_output.advice(s.dev, s.run[0] if s.run else "")
+        if result["advice"]:
+            result["data"]["remedy"] = result["advice"][0]
+    return result
 
+
+def audit_models(s: Settings, names: list[str], questions: list[Question], notes: Notes) -> dict:
+    result: dict[str, Any] = {}
     # Every model gets the same probes, or their marks could not be paired.
     device, precision = devices.prepare(s.device, "fp32" if s.fp32 else None, s.batch_size)
-    groups = group_by_setting(s.run)
+    groups = group_by_setting(names)
     models = {run: load_trained(run, device) for runs in groups.values() for run in runs}
     probes, passed = sample_probes(questions, [encoder for _, encoder in models.values()], s.sample)
     notes.add_all(passed)
@@ -409,10 +425,11 @@ def audit(s: Settings) -> dict[str, Any]:
         "characters": sum(len(probe.question.context) for probe in cut),
         "characters_kept": sum(len(probe.placed("as written").context) for probe in cut),
     }
-    answers = {
-        run: ask_everywhere(reader, encoder, probes, precision, s.batch_size)
-        for run, (reader, encoder) in models.items()
-    }
+    answers = {}
+    for run, (reader, encoder) in models.items():
+        # A reader that can abstain may do so by position, and must be free to show that.
+        abstain = encoder.abstains or "unanswerable" in notes
+        answers[run] = ask_everywhere(reader, encoder, probes, precision, s.batch_size, abstain)
     if s.answers:
         lines = [
             for_reading(run, *both)

@@ -288,9 +288,8 @@ def fill(targets: dict[str, Tensor], weights: dict[str, Tensor], source: str) ->
         target.copy_(weights[name])
 
 
-def pretrained(config: Config, weights: dict[str, Tensor], source: str) -> Bert:
-    """A Bert with these weights. Heads from pretraining are left behind, but no layer may be."""
-    bert = Bert(config)
+def pretrained(bert: Bert, weights: dict[str, Tensor], source: str) -> Bert:
+    """Give a Bert these weights. Heads from pretraining are left behind, but no layer may be."""
     targets = to_hugging_face(bert.state_dict())
     fill(targets, weights, source)
     for key in weights:
@@ -302,4 +301,4 @@ def pretrained(config: Config, weights: dict[str, Tensor], source: str) -> Bert:
 def load_bert(folder: str) -> Bert:
     """A pretrained BERT of any size."""
     config = parse_config(json.loads(Path(folder, "config.json").read_bytes()), folder)
-    return pretrained(config, read_weights(Path(folder)), folder)
+    return pretrained(Bert(config), read_weights(Path(folder)), folder)

@@ -18,6 +18,8 @@ Shapes:  B rows    L the longest row    T real tokens    N a context's tokens   
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -31,13 +33,15 @@ MAX_QUESTION = 64  # tokens
 MAX_ANSWER = 30  # tokens; more if the training answers need it
 STRIDE = 128  # tokens from the start of one window to the start of the next
 BUCKETS = ["1", "2", "3", "4", "5+"]  # the sentence that an answer is in; later ones are rare
+FIFTHS = ["0-20%", "20-40%", "40-60%", "60-80%", "80-100%"]  # of the way through a context
+OTHERS = 4  # windows without its answer that a question brings to an epoch, at most
 
 
 class Question(NamedTuple):
     id: str
     text: str
     context: str  # the paragraph that holds the answer
-    answers: list[str]  # every answer that counts as right: dev has about three
+    answers: list[str]  # every answer that counts as right: dev has about three. None: abstain
     spans: list[tuple[int, int]]  # context[start:stop], for those that the context contains
 
 
@@ -65,13 +69,33 @@ def select(questions: list[Question], split: str, fraction: float, seed: int) ->
 
     Real data gets there without help: people who write questions tend to read from the top.
     """
-    chosen = [q for q in questions if q.spans]
+    chosen = [q for q in questions if q.spans or not q.answers]
     if split != "full":
         wanted = BUCKETS[int(split[1]) - 1]
-        found = buckets(chosen, [q.spans[0][0] for q in chosen])  # where the first answer starts
-        chosen = [q for q, bucket in zip(chosen, found, strict=True) if bucket == wanted]
+        starts = [q.spans[0][0] if q.spans else None for q in chosen]  # of each first answer
+        found = buckets(chosen, starts)
+        # A question with no answer is in no sentence. Those are kept as often as the others are.
+        share = found.count(wanted) / max(sum(bool(q.answers) for q in chosen), 1)
+        rng = random.Random(seed)
+        kept = []
+        for q, bucket in zip(chosen, found, strict=True):
+            if bucket == wanted or (not q.answers and rng.random() < share):
+                kept.append(q)
+        chosen = kept
     sample = random.Random(seed).sample(range(len(chosen)), round(fraction * len(chosen)))
     return [chosen[i] for i in sorted(sample)]
+
+
+def hold_out(questions: list[Question]) -> tuple[list[Question], list[Question]]:
+    """Questions to train on, and those of a tenth of the contexts to score.
+
+    Whole contexts are held out, or the model would be scored on text that it had studied. They
+    are the same for every seed and remedy, so that runs can be compared.
+    """
+    contexts = list(dict.fromkeys(q.context for q in questions))
+    held = set(random.Random(0).sample(contexts, max(len(contexts) // 10, 1)))
+    rest = [q for q in questions if q.context not in held]
+    return rest, [q for q in questions if q.context in held]
 
 
 # ---- Tokens, labels and windows ----
@@ -102,6 +126,7 @@ class Example(NamedTuple):
     question: list[int]  # all of its tokens, though a row may show fewer
     passage: Passage
     answer: tuple[int, int] | None  # its first and last token in the passage
+    answerable: bool = True  # if not, `answer` is None or a decoy: see TrainingSet.with_decoy
 
 
 class Window(NamedTuple):
@@ -113,12 +138,22 @@ class Window(NamedTuple):
 
     def answer(self) -> tuple[int, int] | None:
         """The answer's first and last token within this window, if all of it is here."""
-        if self.example.answer is None:
+        if self.example.answer is None or not self.example.answerable:
             return None
         first, last = self.example.answer
         if self.start <= first and last < self.stop:
             return first - self.start, last - self.start
         return None
+
+    def alone(self) -> "Window":
+        """The same row, as if the context had nothing but this window's tokens."""
+        whole, N = self.example.passage, self.stop - self.start
+        bounds = np.unique((whole.bounds - self.start).clip(0, N))
+        part = slice(self.start, self.stop)
+        passage = Passage(whole.ids[part], whole.offsets[part], bounds)
+        answer = self.answer()
+        example = self.example._replace(passage=passage, answer=answer, answerable=bool(answer))
+        return Window(example, 0, N)
 
 
 @dataclass
@@ -171,32 +206,43 @@ class Encoder:
     cls: str = "[CLS]"  # opens a row, and comes to stand for all of it
     sep: str = "[SEP]"  # closes each of its two texts
     separators: int = 1  # how many stand between the two; RoBERTa has 2
+    segments: bool = True  # are the two told apart by segment? Not so in RoBERTa and DistilBERT
+    abstains: bool = False  # was the reader taught to say that there is no answer?
 
     def tokenize(self, texts: list[str]) -> Iterator[Encoding]:
         for i in range(0, len(texts), 1000):  # in parallel, but few at once: an Encoding is large
             yield from self.tokenizer.encode_batch(texts[i : i + 1000], add_special_tokens=False)
 
-    def passages(self, contexts: list[str]) -> dict[str, Passage]:
-        """Each distinct context, tokenized once."""
+    def passages(self, contexts: list[str], movable: bool = False) -> dict[str, Passage]:
+        """Each distinct context, tokenized once.
+
+        RoBERTa makes a word's space part of its token, so a context's first word looks like no
+        other. If sentences are `movable`, that would give the first away wherever it was put. So
+        it gets a space too.
+        """
+        space = " " if movable else ""
         distinct = list(dict.fromkeys(contexts))
+        encodings = self.tokenize([space + text for text in distinct])
         passages = {}
-        for text, encoding in zip(distinct, self.tokenize(distinct), strict=True):
+        for text, encoding in zip(distinct, encodings, strict=True):
             ids = np.array(encoding.ids, dtype=np.int32)
             offsets = np.array(encoding.offsets, order="F", dtype=np.int64).reshape(-1, 2)
-            # Sentences are found in characters; the offsets turn those into tokens.
-            bounds = offsets[:, 0].searchsorted([*sentence_starts(text), len(text)])
-            passages[text] = Passage(ids, offsets, bounds)
+            offsets = (offsets - len(space)).clip(min=0)
+            # Sentences are found in characters. Each later one opens with the first token that
+            # reaches into it.
+            opens = offsets[:, 1].searchsorted(sentence_starts(text)[1:], side="right")
+            passages[text] = Passage(ids, offsets, np.array([0, *opens, len(ids)]))
         return passages
 
-    def examples(self, questions: list[Question]) -> list[Example]:
+    def examples(self, questions: list[Question], movable: bool = False) -> list[Example]:
         """Where a question has several answers, the first is the one to learn."""
-        passages = self.passages([q.context for q in questions])
+        passages = self.passages([q.context for q in questions], movable)
         asked = self.tokenize([q.text for q in questions])
         examples = []
         for q, tokens in zip(questions, asked, strict=True):
             passage = passages[q.context]
             answer = label(passage, *q.spans[0]) if q.spans else None
-            examples.append(Example(q.id, tokens.ids, passage, answer))
+            examples.append(Example(q.id, tokens.ids, passage, answer, bool(q.answers)))
         return examples
 
     def shown(self, question: list[int]) -> list[int]:
@@ -253,7 +299,7 @@ class Encoder:
             row = [*opening, *two, sep]
             ids[b, : len(row)] = row
             mask[b, : len(row)] = True
-            segments[b, len(opening) : len(row)] = 1
+            segments[b, len(opening) : len(row)] = self.segments
 
             at = 1 if self.context_first else len(opening)  # where the context begins
             context[b, at : at + len(text)] = True
@@ -292,31 +338,81 @@ def sentence_prior(examples: list[Example]) -> np.ndarray:
 
 
 class TrainingSet:
-    """The windows to train on, and the prior that their answers give."""
+    """The windows to train on, and the prior that their answers give.
+
+    A question about a whole paper has some fifty windows, and nearly all teach only "not here".
+    So an epoch has each window that holds an answer, and a few of the others. Then the cost
+    follows the questions, and not the length.
+    """
 
     def __init__(self, encoder: Encoder, examples: list[Example]):
         self.encoder = encoder
-        self.examples: list[Example] = []
-        self.windows: list[Window] = []
+        self.examples: list[Example] = []  # those that have an answer
+        self.windows: list[Window] = []  # in every epoch
+        self.spare: list[list[Window]] = []  # for each long context, its windows with no answer
         self.left_out: list[str] = []  # ids
+        self.place: dict[str, int] = {}  # an id -> its place among self.examples, or the nearest
+        seen = []  # the examples as the model meets them
         for example in examples:
             windows = encoder.windows(example, self.room(example))
+            holding = [window for window in windows if window.answer()]
+            others = [window for window in windows if not window.answer()]
             # With no window that shows its whole answer, an example could only mislead.
-            if any(window.answer() for window in windows):
-                self.examples.append(example)
-                self.windows += windows
-            else:
+            if not windows or (example.answerable and not holding):
                 self.left_out.append(example.id)
+                continue
+            self.place[example.id] = len(self.examples)
+            if example.answerable:
+                self.examples.append(example)
+            if len(others) <= OTHERS:
+                self.windows += windows
+                seen.append(example)
+            else:
+                # The model sees only a window, so the place in that is all it could cheat by.
+                # The prior and the remedies therefore take each as a context of its own.
+                alone = [window.alone() for window in holding]
+                self.windows += alone
+                self.spare.append(others)
+                seen += [window.example for window in alone]
         if not self.examples:
             raise ValueError("no training answer fits in a window: raise --max-length")
-        self.prior = sentence_prior(self.examples)
-        self.place = {example.id: i for i, example in enumerate(self.examples)}
+        self.prior = sentence_prior(seen)
+        self.abstains = not all(example.answerable for example in examples)
+        self.per_epoch = len(self.windows) + OTHERS * len(self.spare)
+        self.epoch = lru_cache(maxsize=1)(self.shuffled)  # each step asks for the same one
 
     def room(self, example: Example) -> int:
         return self.encoder.room(example.question)
 
+    def shuffled(self, seed: int, epoch: int) -> list[Window]:
+        """One epoch's windows, in an order of its own."""
+        rng = np.random.default_rng([seed, epoch])
+        windows = list(self.windows)
+        for others in self.spare:
+            windows += [others[j].alone() for j in rng.choice(len(others), OTHERS, replace=False)]
+        windows = [w if w.example.answerable else self.with_decoy(w, rng) for w in windows]
+        return [windows[j] for j in rng.permutation(len(windows))]
+
+    def with_decoy(self, window: Window, rng: np.random.Generator) -> Window:
+        """Give a context that has no answer a sentence for the remedies to treat as the answer's.
+
+        If they left it alone, "the paragraph reads well" would mean "no answer": a new shortcut.
+        The decoy is drawn by the prior, so they do to it just what they do to the real ones.
+        """
+        bounds = window.example.passage.bounds
+        sentences = np.flatnonzero(np.diff(bounds))  # those that have tokens
+        odds = self.prior[0].take(sentences, mode="clip") + 1e-9
+        k = rng.choice(sentences, p=odds / odds.sum())
+        decoy = bounds[k], bounds[k + 1] - 1
+        return window._replace(example=window.example._replace(answer=decoy))
+
     def batch(self, windows: list[Window]) -> Batch:
-        return self.encoder.batch(windows, self.prior)
+        batch = self.encoder.batch(windows, self.prior)
+        if self.abstains:
+            # At 0, the prior would count against [CLS]. The model would make up for that, and
+            # abstain too often once the prior is gone. So [CLS] gets what answers get on average.
+            batch.prior[:, :, 0] = torch.from_numpy((self.prior**2).sum(axis=1))
+        return batch
 
 
 # ---- Take the bias out of the data ----
@@ -361,6 +457,15 @@ def answer_sentence(example: Example) -> tuple[np.ndarray, tuple[int, int]]:
     return passage.ids[start:stop], (answer[0] - start, answer[1] - start)
 
 
+def lookalike(example: Example) -> Example:
+    """The example, pointing at the sentence that has the most of its question's tokens."""
+    passage = example.passage
+    asked = set(example.question)
+    shared = [len(asked.intersection(passage.ids[a:b])) for a, b in pairwise(passage.bounds)]
+    start = passage.bounds[np.argmax(shared)]
+    return example._replace(answer=(start, start))
+
+
 def lineup(window: Window, training: TrainingSet, rivals: int = 3, near: int = 20) -> Window:
     """Our own: set the answer's sentence among sentences of its own kind.
 
@@ -378,15 +483,22 @@ def lineup(window: Window, training: TrainingSet, rivals: int = 3, near: int = 2
     if torch.rand(()) >= training.prior[0, sentence]:
         return window
     own, (first, last) = answer_sentence(example)
-    truth = set(own[first : last + 1].tolist())
 
     # Questions that are near in the file tend to share a topic, which makes them fair rivals.
     i = training.place[example.id]
     neighbours = training.examples[max(i - near, 0) : i + near + 1]
+    candidates = [neighbours[j] for j in torch.randperm(len(neighbours)).tolist()]
+    # The true answer may be in another window, while this one has only a decoy.
+    whole = next((e for e in neighbours if e.id == example.id), example)
+    assert whole.answer is not None
+    truth = set(whole.passage.ids[whole.answer[0] : whole.answer[1] + 1].tolist())
+    if not example.answerable:  # the hard part is to turn down the sentence that nearly fits
+        candidates.insert(0, lookalike(example))
+
     sentences = [own]
     room = training.room(example) - len(own)  # a line-up must fit in one window
-    for j in torch.randperm(len(neighbours)).tolist():
-        ids, _ = answer_sentence(neighbours[j])
+    for candidate in candidates:
+        ids, _ = answer_sentence(candidate)
         # One that has the answer's words may be a right answer too, and must not be called wrong.
         may_be_right = truth <= set(ids.tolist())
         # Several questions may share a sentence, and it should stand there once.

@@ -144,7 +144,7 @@ def train_reworded(s: train.Settings) -> dict:
     reworded = dict(zip(texts, tokens, strict=True))
 
     # A paraphrase has its question's context and answer, so it is a whole example for free.
-    examples = encoder.examples(inputs.questions)
+    examples = inputs.examples
     twins = [e._replace(question=reworded[e.id]) for e in examples if e.id in reworded]
     if s.paraphrase_loss == "augment":
         return train.fit_and_score(s, inputs, TrainingSet(encoder, examples + twins), train.Trainer)
@@ -210,9 +210,12 @@ def evaluate_reworded(s: evaluate.Settings) -> dict:
     questions, dev_notes = read_questions(s.dev or downloads.squad("dev"))
     pairs, notes = read_reworded(str(s.paraphrased), questions)
     device, precision = devices.prepare(s.device, "fp32" if s.fp32 else None, s.batch_size)
-    reader, encoder = load_trained(str(s.run), device)
+    assert s.run
+    reader, encoder = load_trained(s.run[0], device)
     answers = evaluate.predict(reader, encoder, questions, precision, s.batch_size)
-    after = evaluate.predict(reader, encoder, list(pairs.values()), precision, s.batch_size)
+    abstain = evaluate.may_abstain(encoder, questions)  # the same rule for both wordings
+    reworded = list(pairs.values())
+    after = evaluate.predict(reader, encoder, reworded, precision, s.batch_size, abstain)
     dev_notes.add_all(encoder.too_long([answer.example for answer in answers]))
     notes.add_all(encoder.too_long([answer.example for answer in after]))
     return score_answers(questions, answers) | {

@@ -42,11 +42,15 @@ def em_and_f1(prediction: str | None, truths: list[str], context: str = "") -> t
 
     "Ada" against "Ada Voss" has EM 0 and F1 2/3. People differ on where an answer ends, so dev
     gives several, and each measure takes the one that suits it best.
+
+    With no truths the question has no answer, and only the empty one is right, as in SQuAD 2.0.
     """
     if prediction is None:  # unanswered, which is wrong, not left out
         return 0.0, 0.0
-    by_character = mostly_unspaced(context or truths[0])
+    by_character = mostly_unspaced(context or "".join(truths[:1]))
     said = words(prediction, by_character)
+    if not truths:
+        return float(not said), float(not said)
     em = f1 = 0.0
     for text in truths:
         truth = words(text, by_character)

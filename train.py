@@ -29,11 +29,11 @@ import data
 import evaluate
 import pghc
 from bert import Layout
-from data import Batch, Encoder, Question, TrainingSet, Window
+from data import Batch, Encoder, Example, Question, TrainingSet, Window
 from plumbing import command, devices, downloads, folders, models
 from plumbing.command import flag
 from plumbing.notes import Notes, say
-from plumbing.questions import read_questions
+from plumbing.questions import read_questions, write_questions
 from plumbing.run import Run
 
 # ---- The settings ----
@@ -87,8 +87,9 @@ class Settings:
         choices=["k1", "k2", "k3", "k4", "k5", "full"],
     )
     debias: str = flag(
-        "lm",
-        "; ".join(f"{name}: {remedy.about}" for name, remedy in REMEDIES.items()),
+        None,
+        "; ".join(f"{name}: {remedy.about}" for name, remedy in REMEDIES.items())
+        + " (default: lm, or lineup with --train)",
         choices=REMEDIES,
     )
     pg: bool = flag(None, "positional generalization: two views and a KL (default with rp, bp, lm)")
@@ -103,9 +104,9 @@ class Settings:
     context_first: bool = flag(False, "put the context before the question")
 
     # The model and the data
-    model: str = flag("google-bert/bert-base-uncased", "a BERT's hub name or folder")
+    model: str = flag("google-bert/bert-base-uncased", "a BERT, RoBERTa or DistilBERT")
     train: str | None = flag(None, "training questions (default: download SQuAD's)")
-    dev: str | None = flag(None, "questions to score at the end (default: download SQuAD's)")
+    dev: str | None = flag(None, "questions to score (default: SQuAD's, or a tenth of --train)")
     train_fraction: float = flag(1.0, "use this share of the split, by --seed", command.FRACTION)
     max_length: int = flag(512, "tokens in a window", command.LENGTH)
 
@@ -136,6 +137,8 @@ class Settings:
     def __post_init__(self) -> None:
         """Fill in the defaults that depend on other settings, and refuse what cannot work."""
         command.check(self)
+        if self.debias is None:  # lm is the paper's; where the lean is natural, lineup does better
+            self.debias = folders.as_it_began(self.out, "debias", "lineup" if self.train else "lm")
         remedy = REMEDIES[self.debias]
         tunes_pg = self.pg_average or self.pos_dropout is not None or self.alpha is not None
         defaults = {
@@ -249,27 +252,26 @@ def learning_rate(s: Settings, step: int, steps: int) -> float:
     return s.lr * ((steps - step) / (steps - warm))
 
 
-def draw(s: Settings, windows: list[Window], step: int) -> list[Window]:
-    """A step's windows. Each epoch goes through all of them once, in an order of its own.
+def draw(s: Settings, training: TrainingSet, step: int) -> list[Window]:
+    """A step's windows.
 
     All chance follows from the seed and the step's number, and none from the steps before.
     That is why a run can stop anywhere, and later go on as if it had not.
     """
-    epoch, i = divmod(step, math.ceil(len(windows) / s.batch_size))
-    order = np.random.default_rng([s.seed, epoch]).permutation(len(windows))
+    epoch, i = divmod(step, math.ceil(training.per_epoch / s.batch_size))
     # This seeds the step's dropout, and whatever the remedy draws.
     torch.manual_seed(np.random.SeedSequence([s.seed, epoch, i + 1]).generate_state(1)[0])
-    return [windows[j] for j in order[i * s.batch_size : (i + 1) * s.batch_size]]
+    return training.epoch(s.seed, epoch)[i * s.batch_size : (i + 1) * s.batch_size]
 
 
 def fit(s: Settings, run: Run, trainer: Trainer, training: TrainingSet) -> None:
     """Take all the steps. Saving, Ctrl-C, resuming and the progress bar are behind `run`."""
-    steps = s.max_steps or s.epochs * math.ceil(len(training.windows) / s.batch_size)
+    steps = s.max_steps or s.epochs * math.ceil(training.per_epoch / s.batch_size)
     size = devices.pass_size(trainer.device, s.batch_size, s.micro_batch)
     remedy = REMEDIES[s.debias]
     for step in run.steps(steps):  # from where it stopped, if it did
         # Batches are random, not sorted by length: the Layout makes their padding free anyway.
-        windows = draw(s, training.windows, step)
+        windows = draw(s, training, step)
         if remedy.borrow:
             before, windows = windows, [remedy.borrow(window, training) for window in windows]
             run.count_unchanged(remedy.borrow, before, windows)
@@ -287,6 +289,7 @@ class Inputs(NamedTuple):
     """All that a run reads. Whatever is wrong with it shows before any time is spent."""
 
     questions: list[Question]  # to train on
+    examples: list[Example]  # the same, in tokens
     dev: list[Question]  # to score
     source: models.Source  # the pretrained model
     encoder: Encoder  # with that model's own tokenizer
@@ -298,10 +301,17 @@ def read_inputs(s: Settings) -> Inputs:
     """Read the files, and make the bias."""
     if s.out:
         folders.check_folder(Path(s.out))
-    train_file = s.train or downloads.squad("train")
-    dev_file = s.dev or downloads.squad("dev")
-    dev, dev_notes = read_questions(dev_file)
-    everything, train_notes = read_questions(train_file)
+    files: dict[str, str | Path] = {"train": s.train or downloads.squad("train")}
+    everything, train_notes = read_questions(files["train"])
+    if s.dev or not s.train or folders.as_it_began(s.out, "dev", None):
+        files["dev"] = s.dev or downloads.squad("dev")
+        dev, dev_notes = read_questions(files["dev"])
+    else:  # SQuAD would say nothing about the user's own questions
+        everything, dev = data.hold_out(everything)
+        dev_notes = Notes("held out")
+        if not everything:
+            raise ValueError(f"{s.train} has one context, so none can be held out: give --dev")
+        say(f"with no --dev, a tenth of the contexts are held out to score: {len(dev):,} questions")
 
     questions = data.select(everything, s.split, s.train_fraction, s.seed)
     if not questions:
@@ -312,14 +322,17 @@ def read_inputs(s: Settings) -> Inputs:
 
     source = models.Source(s.model)
     encoder = source.encoder(s.max_length, s.context_first)
-    files = {"train": train_file, "dev": dev_file, **source.files()}
-    return Inputs(questions, dev, source, encoder, files, {"dev": dev_notes, "train": train_notes})
+    remedy = REMEDIES[s.debias]
+    examples = encoder.examples(questions, movable=bool(remedy.borrow or remedy.rewrite))
+    notes = {"dev": dev_notes, "train": train_notes}
+    return Inputs(questions, examples, dev, source, encoder, files | source.files(), notes)
 
 
 def fit_and_score(s: Settings, inputs: Inputs, training: TrainingSet, kind: type[Trainer]) -> dict:
     """Train, save the model, and score it. Returns what is stored as metrics.json."""
     encoder, notes = inputs.encoder, inputs.notes
     encoder.max_answer = data.answer_limit(training.examples)
+    encoder.abstains = training.abstains
     notes["train"].add("no_window", training.left_out)
     notes["train"].add_all(encoder.too_long(training.examples))
 
@@ -327,6 +340,8 @@ def fit_and_score(s: Settings, inputs: Inputs, training: TrainingSet, kind: type
     began_in = "fp32" if s.fp32 else folder.precision
     device, precision = devices.prepare(s.device, began_in, s.micro_batch or s.batch_size)
     with folder.claim(device, precision):  # from here on, the run's folder is ours alone
+        if "dev" not in inputs.files:  # kept, so that other models can be scored on the same
+            write_questions(folder.path / folders.HELD_OUT, inputs.dev)
         if folder.is_trained():  # it is, if an earlier start stopped during the scoring
             reader, encoder = models.load_trained(str(folder.path), device)
         else:
@@ -335,7 +350,7 @@ def fit_and_score(s: Settings, inputs: Inputs, training: TrainingSet, kind: type
             trainer = kind(s, reader, device, precision)
             with Run(folder.path, trainer.model, trainer.adam, trainer.scaler, s.save_every) as run:
                 fit(s, run, trainer, training)
-                models.save_trained(folder.path, reader, encoder)
+                inputs.source.save(folder.path, reader, encoder)
 
         # All of dev, whose answers are in every sentence, is the test of reading. With no
         # gradients to keep, more rows fit in a pass.
@@ -352,7 +367,7 @@ def train(s: Settings) -> dict:
     if s.paraphrases:
         raise ValueError("paraphrases are the second lesson's: call paraphrase.train_reworded")
     inputs = read_inputs(s)
-    training = TrainingSet(inputs.encoder, inputs.encoder.examples(inputs.questions))
+    training = TrainingSet(inputs.encoder, inputs.examples)
     return fit_and_score(s, inputs, training, Trainer)
 
 

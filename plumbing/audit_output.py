@@ -1,46 +1,36 @@
-"""What audit.py prints."""
+"""What audit.py prints: its tables, and the commands that mend what it found."""
 
+import re
+from itertools import count
 from pathlib import Path
 
-from plumbing.notes import printable, to_paste
+from plumbing import models
+from plumbing.folders import HELD_OUT
+from plumbing.notes import aligned, printable, to_paste, with_spread
 
-VIEWS = {
-    "by_sentence": "answer in sentence",
-    "by_place": "place in the context",
-    "by_place_unmovable": "place, in one sentence",
-}
-
-
-def remedy(path: str | Path) -> str:
-    return to_paste("train", "--debias", "move", "--train", path)
+VIEWS = {"by_sentence": "sentence", "by_place": "place", "by_place_unmovable": "place, unmovable"}
+ADVICE = """To mend that, train with our best remedy. It has a price: on TyDi QA it lost about 1 F1
+on questions that lean as the training data does, and gained 8 on others (docs/results.md). A tenth
+of the contexts are held out, and the last line compares before and after on those."""
 
 
-def data_report(data: dict) -> list[str]:
-    lines = []
-    for key, title in VIEWS.items():
-        if key in data:
-            lines.append(f"{title:<22}answers   by chance   ({data[key]['count']:,} answers)")
-            for name, row in data[key]["bins"].items():
-                lines.append(f"{name:<22}{row['share']:>6.1f}%{row['chance']:>11.1f}%")
-            lines.append("")
-    lines.append(f"The data. {data['verdict']}")
-    if "remedy" in data:
-        lines += ["A model trained on it can cheat. To prevent that:", f"  {data['remedy']}"]
-    elif data["biased"]:
-        lines.append("The remedies move sentences, and these contexts have one each, or mark none.")
-    return lines
+def advice(file: str, model: str) -> list[str]:
+    """The commands that train, and that compare. None if train.py cannot take this model."""
+    file, model = (re.sub("^-", "./-", name) for name in (file, model))  # or it would be a flag
+    out = next(name for n in count(1) if not Path(name := f"runs/mended-{n}").exists())
+    line = ["--train", file, "--debias", "lineup", "--out", out]
+    if model:
+        if models.kind_of(model) not in models.KINDS:
+            return []
+        source = models.Source(model)
+        line += ["--model", model, "--max-length", str(source.own["max_length"])]
+        line += ["--hc"] * source.has_hc + ["--context-first"] * source.own.get("context_first", 0)
+    compared = ["--dev", f"{out}/{HELD_OUT}", "--run", *filter(None, [model, out])]
+    return [to_paste("train", *line), to_paste("audit", *compared)]
 
 
 def with_interval(value: float, interval: list[float]) -> str:
     return f"{value:+.1f} [{interval[0]:+.1f}, {interval[1]:+.1f}]"
-
-
-def aligned(rows: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "   ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
-        for name, *cells in rows
-    ]
 
 
 def models_report(settings: list[dict], cut: dict) -> list[str]:
@@ -48,36 +38,39 @@ def models_report(settings: list[dict], cut: dict) -> list[str]:
     rows = [["", "runs", *first["probe"]["f1"], "gap, first - last", "changed"]]
     for setting in settings:
         p = setting["probe"]
-        spread = [f" +- {sd:.1f}" if sd is not None else "" for sd in p["spread"].values()]
-        f1 = [f"{mean:.1f}{sd}" for mean, sd in zip(p["f1"].values(), spread, strict=True)]
+        f1 = map(with_spread, p["f1"].values(), p["spread"].values())
         last = [with_interval(p["gap"], p["interval"]), f"{p['changed']:.0f}%"]
-        rows.append([printable(setting["name"]), str(len(setting["runs"])), *f1, *last])
-    count = first["probe"]["count"]
-    lines = [f"F1 on {count} questions, by where the answer's sentence is put. [95% interval]", ""]
-    lines += [*aligned(rows), ""]
+        rows.append([setting["name"], str(len(setting["runs"])), *f1, *last])
+    title = f"F1 on {first['probe']['count']} questions, by where the answer's sentence is put."
+    lines = ["", f"{title} [95% interval]", "", *aligned(rows), ""]
     if n := cut["count"]:
-        sizes = f"{cut['characters'] // n:,} characters to {cut['characters_kept'] // n:,}"
-        lines += [
-            f'{n} of these contexts are longer than a window. In every column, "as written" too,',
-            f"they are cut to the answer's sentence and its neighbours: on average from {sizes}.",
-            "",
-        ]
+        sizes = f"from {cut['characters'] // n:,} characters to {cut['characters_kept'] // n:,}"
+        lines.append(f'{n} of these contexts are longer than a window. Even "as written", they')
+        lines.append(f"are cut to the answer's sentence and its neighbours: {sizes}.\n")
     if others:
-        rows = [[f"against {printable(first['name'])}", "F1 as written", "gap"]]
-        for setting in others:
-            changes = setting["against_first"].values()
+        rows = [[f"against {first['name']}", "F1 as written", "gap"]]
+        for s in others:
             rows.append(
-                [printable(setting["name"]), *(with_interval(*c.values()) for c in changes)]
+                [s["name"], *(with_interval(*c.values()) for c in s["against_first"].values())]
             )
         lines += [*aligned(rows), "", "A difference whose interval holds 0 may be noise."]
-        if any(len(setting["runs"]) == 1 for setting in settings):
-            lines.append("With one run of a setting, the luck of its seed is not in the interval.")
-        lines.append("")
+        lines.append("With one run of a setting, the luck of its seed is not in the interval.\n")
     return lines + [f"{printable(s['name'])}. {s['probe']['verdict']}" for s in settings]
 
 
 def report(result: dict) -> str:
-    lines = data_report(result["data"])
+    lines, data = [], result["data"]
+    for key in filter(data.get, VIEWS):
+        rows = [[VIEWS[key], f"{data[key]['count']:,} answers", "by chance"]]
+        rows += [[k, *(f"{x:.1f}%" for x in row.values())] for k, row in data[key]["bins"].items()]
+        lines += [*aligned(rows), ""]
+    lines.append(f"The data. {data['verdict']}")
+    if data["biased"] and "by_sentence" not in data:
+        lines.append("The remedies move sentences, and these contexts have one each, or mark none.")
     if "settings" in result:
-        lines += ["", *models_report(result["settings"], result["cut"])]
+        lines += models_report(result["settings"], result["cut"])
+    if commands := result.get("advice"):
+        lines += ["", ADVICE, *(f"  {command}" for command in commands)]
+    elif "advice" in result:
+        lines += ["", 'train.py cannot take this model: see "Mend the data" in docs/recipes.md.']
     return "\n".join(lines)

@@ -23,6 +23,7 @@ from plumbing.run import CHECKPOINT, TRAINING
 from plumbing.writing import check_output, clear_scratch, lock, write_json
 
 METRICS = "metrics.json"
+HELD_OUT = "held-out.json"
 ELSEWHERE = "choose another --out, or delete the folder"
 # Each file that a run writes -> one that it always writes earlier, and its own mark, if any.
 FILES = {
@@ -34,6 +35,7 @@ FILES = {
     "tokenizer.json": ("config.json", ""),
     "tokenizer_config.json": ("config.json", ""),
     "vocab.txt": ("config.json", None),  # never written, but it would be taken for the run's
+    HELD_OUT: ("run.json", r'\A\{\s*"held_out_by": "pghc"'),
     WEIGHTS: ("config.json", ""),
     "predictions.json": (WEIGHTS, ""),
     METRICS: (WEIGHTS, ""),

@@ -15,7 +15,7 @@ NOTES = {
     "repeated": "records are exact copies of earlier ones, and are read once",
     "no_sentences": "questions have a context with no sentence marks: they are in no sentence",
     "long_answers": "answers are longer than this model may answer, so it cannot give them whole",
-    "unanswerable": "questions have no answer: left out of training and scoring",
+    "unanswerable": "questions have no answer: the right one is to abstain, as in SQuAD 2.0",
     "not_in_context": "questions have an answer that the context lacks: scored, never trained on",
     "partly_in_context": "questions have some answers that the context lacks: those only score",
     "cut_questions": "questions were cut to fit",
@@ -28,7 +28,7 @@ NOTES = {
     "unpaired": "questions have no paraphrase",
     "one_sentence": "of the questions drawn have a context of one sentence: not probed",
     "several_sentences": "of the questions drawn have an answer that spans sentences: not probed",
-    "unplaced_answer": "of the questions drawn have an answer that the context lacks: not probed",
+    "unplaced_answer": "of the questions drawn have no answer in their context: not probed",
     "same_answer": "of the questions drawn share their answer with an earlier one: not probed",
     "too_long": "of the questions drawn have sentences too long for one window: not probed",
 }
@@ -49,6 +49,16 @@ def to_paste(name: str, *arguments: object) -> str:
     installed = Path(__file__).parents[1].name == "_pghc"
     words = [*(["pghc", name] if installed else ["python", f"{name}.py"]), *map(str, arguments)]
     return printable(subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words))
+
+
+def aligned(rows: list[list[str]]) -> list[str]:
+    rows = [list(map(printable, row)) for row in rows]
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return ["   ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
+
+
+def with_spread(mean: float, spread: float | None) -> str:
+    return f"{mean:.1f}" if spread is None else f"{mean:.1f} +- {spread:.1f}"
 
 
 class Notes(dict[str, int]):

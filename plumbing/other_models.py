@@ -12,7 +12,7 @@ from bert import Layout
 from data import Encoder
 from pghc import NEVER
 from plumbing.downloads import cause, locate
-from plumbing.tokenizer import longest_input, ready
+from plumbing.tokenizer import longest_input, make_encoder
 
 FLAN = "google/flan-t5-base"
 OPUS = "Helsinki-NLP/opus-mt-{source}-{target}"
@@ -72,25 +72,14 @@ class OtherReader(nn.Module):
 
 
 def load_other(name: str) -> tuple[OtherReader, Encoder]:
-    """Its own tokenizer shows how it wants a pair laid out. Only two layouts are known here."""
     model, tokenizer = load(name, "AutoModelForQuestionAnswering", "readers")
     if not getattr(tokenizer, "is_fast", False):
         raise ValueError(f"{name}: its tokenizer gives no offsets, so answers cannot be placed")
-    backend = ready(tokenizer.backend_tokenizer, model.config.vocab_size, name)
-    cls, sep = tokenizer.cls_token_id, tokenizer.sep_token_id
-    text = backend.encode("a", add_special_tokens=False).ids
-    pair = backend.encode("a", "a")
-    separators = len(pair.ids) - 2 * len(text) - 2
-    if separators not in (1, 2) or pair.ids != [cls, *text, *[sep] * separators, *text, sep]:
-        raise ValueError(f"{name} lays out a question as neither BERT nor RoBERTa")
-    has_segments = any(pair.type_ids) and getattr(model.config, "type_vocab_size", 0) > 1
-    # RoBERTa's position ids start at 2, so two of its positions are never used.
-    positions = getattr(model.config, "max_position_embeddings", 512) - 2 * (separators == 2)
-    length = int(min(positions, longest_input(locate(name)), 512))
-    tokens = {"cls": tokenizer.cls_token, "sep": tokenizer.sep_token}
-    return OtherReader(model, has_segments), Encoder(
-        backend, length, separators=separators, **tokens
-    )
+    encoder = make_encoder(tokenizer.backend_tokenizer, model.config.to_dict(), 512, name)
+    # A model with RoBERTa's two separators also leaves two of its positions unused.
+    positions = getattr(model.config, "max_position_embeddings", 514) - 2 * (encoder.separators - 1)
+    encoder.max_length = longest_input(locate(name), min(positions, 512))
+    return OtherReader(model, encoder.segments), encoder
 
 
 def translate(model: Any, tokenizer: Any, prefix: str, texts: list[str]) -> list[str]:

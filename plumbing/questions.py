@@ -9,6 +9,7 @@ from typing import Any
 from data import Question
 from plumbing.notes import Notes
 from plumbing.reading import field, read_values
+from plumbing.writing import write_json
 from sentences import is_unmarked
 
 EXPECTED = 'SQuAD JSON ({"data": [...]}) or JSON lines of {id, context, question, answers}'
@@ -136,7 +137,7 @@ def read_records(path: str | Path, notes: Notes) -> list[tuple[Question, list[tu
 
 
 def read_questions(path: str | Path) -> tuple[list[Question], Notes]:
-    """Every question that has an answer, with its answers located in the context."""
+    """Every question, with its answers located in the context."""
     notes = Notes(path)
     found = read_records(path, notes)
     unit = offset_unit([(q.context, *pair) for q, pairs in found for pair in pairs])
@@ -149,18 +150,28 @@ def read_questions(path: str | Path) -> tuple[list[Question], Notes]:
                 q.spans.append((at, at + len(text.strip())))
                 moved += [q.id] * (at != start)
         partly += [q.id] * (0 < len(q.spans) < len(pairs))
-    questions = [q for q, _ in found if q.answers]
-    if not questions:
+    questions = [q for q, _ in found]
+    if not any(q.answers for q in questions):
         raise ValueError(f"{path} has no question with an answer; expected {EXPECTED}")
     if unit != "characters":
         notes.add(unit, [q.id for q in questions if not q.context.isascii()])
     notes.add("moved", moved)
     notes.add("unanswerable", [q.id for q, _ in found if not q.answers])
-    notes.add("not_in_context", [q.id for q in questions if not q.spans])
+    notes.add("not_in_context", [q.id for q in questions if q.answers and not q.spans])
     notes.add("partly_in_context", partly)
     unmarked = set(filter(is_unmarked, {q.context for q in questions if q.spans}))
     notes.add("no_sentences", [q.id for q in questions if q.context in unmarked])
     return questions, notes
+
+
+def write_questions(path: Path, questions: list[Question]) -> None:
+    paragraphs: dict[str, list] = {}
+    for q in questions:
+        starts = [start for start, _ in q.spans] + [0] * len(q.answers)
+        answers = {"text": q.answers, "answer_start": starts[: len(q.answers)]}
+        paragraphs.setdefault(q.context, []).append(dict(id=q.id, question=q.text, answers=answers))
+    data = [{"context": context, "qas": qas} for context, qas in paragraphs.items()]
+    write_json(path, {"held_out_by": "pghc", "data": data})
 
 
 def read_predictions(path: str | Path) -> dict[str, str]:
@@ -216,7 +227,8 @@ def read_reworded(path: str, questions: list[Question]) -> tuple[dict[int, Quest
     # have one context and share an answer.
     for pairs in by_id, by_order:
         both = [(questions[i], other) for i, other in pairs.items()]
-        if both and all(a.context == b.context and {*a.answers} & {*b.answers} for a, b in both):
+        shared = all({*a.answers} & {*b.answers} or a.answers == b.answers for a, b in both)
+        if both and shared and all(a.context == b.context for a, b in both):
             if not notes.keys() & {"unpaired", "other_question", "unchanged"}:
                 notes.add("unpaired", [q.id for i, q in enumerate(questions) if i not in pairs])
             notes.add("unknown", sorted(with_id.keys() - {other.id for _, other in both}))

@@ -22,12 +22,6 @@ CHECKPOINT = "checkpoint.safetensors"
 TRAINING = "training.json"
 
 
-def about(minutes: float) -> str:
-    if minutes < 1.5:
-        return "about a minute or less"
-    return f"about {minutes:.0f} minutes" if minutes < 90 else f"about {minutes / 60:.1f} hours"
-
-
 class Run:
     """Inside `with`, Ctrl-C and SIGTERM are only noted, and obeyed once the work is saved."""
 
@@ -106,11 +100,6 @@ class Run:
             for step in bar:
                 yield step
                 now, done, stop = time.monotonic(), step + 1, bool(self.signals)
-                if step == start:
-                    warm = now  # the first step is slow: it sets up memory
-                if step == start + 4 and self.recent[-1].is_cpu:
-                    minutes = (now - warm) / 4 * (total - start) / 60
-                    bar.write(f"on this CPU, training will take {about(minutes)}", sys.stderr)
                 save = stop or (done % self.save_every == 0 and done < total)
                 if save or done == total or now > looked + 1:
                     bar.set_postfix(self.read_losses(), refresh=False)

@@ -23,7 +23,7 @@ sys.path.insert(0, str(ROOT))
 import train
 from bert import Layout
 from data import Batch, TrainingSet
-from plumbing import command, devices, models, writing
+from plumbing import command, devices, downloads, models, writing
 from plumbing.command import flag
 
 SIDE = 4096  # of the square matrices that find the matrix rate
@@ -73,7 +73,9 @@ def ours(source: models.Source, device: torch.device, precision: str, job: str) 
 def peer(source: models.Source, device: torch.device, precision: str, job: str, how: str) -> Step:
     """It gets all of our settings that help."""
     options = {"attn_implementation": "eager" if how == "eager attention" else "sdpa"}
-    net = transformers.BertForQuestionAnswering.from_pretrained(source.folder, **options).to(device)
+    net = transformers.AutoModelForQuestionAnswering.from_pretrained(source.folder, **options).to(
+        device
+    )
     mode = {"compiled": "default", "CUDA graphs": "reduce-overhead"}.get(how)
     forward = torch.compile(net, dynamic=True, mode=mode) if mode else net
     if job == "Scoring":
@@ -113,12 +115,14 @@ def main(s: Settings) -> None:
     device, precision = devices.prepare(s.device, None)
     gpu = device.type == "cuda"
     warm, steps = 100 if gpu else 2, s.steps or (200 if gpu else 6)
-    default = train.Settings("k1", model=s.model, train=s.train, dev=s.dev)
-    questions, dev, source, encoder, *_ = train.read_inputs(default)
-    k1, on = TrainingSet(encoder, encoder.examples(questions)), (source, device, precision)
+    default = train.Settings(
+        "k1", "lm", model=s.model, train=s.train, dev=s.dev or str(downloads.squad("dev"))
+    )
+    _, examples, dev, source, encoder, *_ = train.read_inputs(default)
+    k1, on = TrainingSet(encoder, examples), (source, device, precision)
 
     # The default run's own batches, in its order; and evenly spaced ones of dev, sorted by length.
-    run = [train.draw(default, k1.windows, n) for n in range(len(k1.windows) // 6 + warm + steps)]
+    run = [train.draw(default, k1, n) for n in range(len(k1.windows) // 6 + warm + steps)]
     rows = sorted(TrainingSet(encoder, encoder.examples(dev)).windows, key=encoder.length)
     firsts = torch.linspace(0, len(rows), 2 * steps + 1)[1::2].int().tolist()
     batches = {"Training": [k1.batch(windows) for windows in run[: warm + steps]]}

@@ -113,6 +113,8 @@ def settings_of(name: str, s: Settings) -> train.Settings:
         line += hold_out(
             s.train or downloads.squad("train"), 4 if "steps" in RECIPES[recipe] else 1
         )
+    elif s.train and not s.dev:
+        line.append(f"--dev={downloads.squad('dev')}")
     if "paraphrase_loss" in setting:
         line.append(f"--paraphrases={folder / 'paraphrases.jsonl'}")
     return command.parse(train.Settings, "", line)
@@ -128,9 +130,9 @@ def run(settings: train.Settings, corpus: list[str]) -> dict:
         (paraphrase.train_reworded if settings.paraphrases else train.train)(settings)
     row = read_json(Path(out, "metrics.json"))
     if corpus:
-        pair = evaluate.Settings(out, dev=corpus[0], paraphrased=corpus[1])
+        pair = evaluate.Settings([out], dev=corpus[0], paraphrased=corpus[1])
         row["paraphrase"] = paraphrase.evaluate_reworded(pair)["paraphrase"]
-        row["distractor"] = evaluate.evaluate(evaluate.Settings(out, dev=corpus[2]))
+        row["distractor"] = evaluate.evaluate(evaluate.Settings([out], dev=corpus[2]))
     return row
 
 

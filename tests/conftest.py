@@ -98,7 +98,7 @@ def windows(encoder):
 def base(model, made_up, tmp_path):
     """Settings for a run of a few steps."""
     files = dict(model=model, train=made_up, dev=made_up, out=str(tmp_path / "run"))
-    return files | dict(split="k1", max_steps=3, batch_size=4, lr=1e-3, device="cpu")
+    return files | dict(split="k1", debias="lm", max_steps=3, batch_size=4, lr=1e-3, device="cpu")
 
 
 @pytest.fixture

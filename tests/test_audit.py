@@ -1,30 +1,23 @@
-"""The audit of data, the probe, its intervals, and readers that are not BERT."""
+"""The audit of data, the probe, and its intervals."""
 
 import json
 import random
 import shlex
 import shutil
-import string
-import sys
 from dataclasses import replace
 from itertools import product
 
 import numpy as np
 import pytest
 import torch
-import transformers
-from conftest import CPU, INPUTS, VOCAB, write_lines
-from tokenizers import ByteLevelBPETokenizer
-from torch.testing import assert_close
+from conftest import INPUTS, write_lines
 
 import audit
 import demo
 import evaluate
 import plot
 import train
-from bert import Layout
 from data import Encoder, Question
-from plumbing import models
 from plumbing.command import parse
 from plumbing.folders import group_by_setting
 from plumbing.questions import read_questions
@@ -112,7 +105,7 @@ def test_the_verdict_on_data_and_the_command_that_it_gives(tmp_path, sentences, 
     assert found["biased"] == biased == ("remedy" in found) == ("Biased" in found["verdict"])
     if biased:
         s = parse(train.Settings, "", shlex.split(found["remedy"])[2:])
-        assert (s.train, s.split, s.debias) == (file, "full", "move")
+        assert (s.train, s.split, s.debias) == (file, "full", "lineup")
 
 
 def test_a_probe_moves_one_sentence_and_nothing_else(encoder):
@@ -130,7 +123,7 @@ def test_a_long_document_is_cut_to_the_answers_neighbours(encoder):
         question(" ".join(f"Rome {i}." for i in range(400)), "200")
     )
     assert probe.placed("last").context == "Rome 198. Rome 199. Rome 201. Rome 202. Rome 200."
-    given = dict.fromkeys(audit.PLACES, evaluate.Answer("201", 35, None, 0, None))
+    given = dict.fromkeys(audit.PLACES, evaluate.Answer("201", 35, None, 0, None, None))
     line = audit.for_reading("run", probe, given)
     assert (line["sentence"], line["predicted_sentence"], line["f1"]) == (201, 202, 0)
 
@@ -233,7 +226,9 @@ def test_a_difference_is_in_f1_as_written_and_in_the_gap():
 
 def test_an_answer_has_changed_if_its_words_differ_between_the_three_places():
     said = ["Ada|ada.|The Ada|Bob", "Ada|Bob|Ada|Ada", "Ada|Ada|Bob|Ada", "Ada|Ada|Ada|Ada"]
-    rows = [[evaluate.Answer(text, 0, None, 0, None) for text in row.split("|")] for row in said]
+    rows = [
+        [evaluate.Answer(text, 0, None, 0, None, None) for text in row.split("|")] for row in said
+    ]
     assert audit.share_changed([dict(zip(audit.PLACES, row, strict=True)) for row in rows]) == 50
 
 
@@ -248,13 +243,13 @@ class FirstWord(torch.nn.Module):
         return (segments.cumsum(dim=1) == 1).float()[:, None].repeat(1, 2, 1), None
 
 
-def test_a_cheat_is_caught(encoder, monkeypatch, tmp_path, capsys):
+def test_a_cheat_is_caught(qa_model, encoder, monkeypatch, tmp_path, capsys):
     texts = [f"Alice built. Bruno built. Clara built {i}." for i in range(40)]
     answers = [{"text": "Bruno", "answer_start": 13}]
     rows = [{"question": "who?", "context": text, "answers": answers} for text in texts]
     monkeypatch.setattr(audit, "load_trained", lambda *_: (FirstWord(), encoder))
     file, out = write_lines(tmp_path / "dev", rows), tmp_path / "answers"
-    audit.main(audit.Settings(file, ["cheat"], sample=30, json=True, answers=str(out)))
+    audit.main(audit.Settings(file, [qa_model], sample=30, json=True, answers=str(out)))
     probe = json.loads(capsys.readouterr().out)["probe"]
     assert (probe["gap"], probe["interval"], probe["changed"]) == (100, [100, 100], 100)
     lines = [json.loads(line) for line in out.read_text().splitlines()]
@@ -264,7 +259,7 @@ def test_a_cheat_is_caught(encoder, monkeypatch, tmp_path, capsys):
         1,
         2,
     ]
-    audit.main(audit.Settings(file, ["cheat"], answers=str(out)))  # its own file may be replaced
+    audit.main(audit.Settings(file, [qa_model], answers=str(out)))  # its own file may be replaced
     assert "+100.0 [+100.0, +100.0]" in capsys.readouterr().out
     with pytest.raises(ValueError, match="another --answers"):
         audit.main(audit.Settings(file, ["cheat"], answers=file))
@@ -295,76 +290,3 @@ def test_seeds_are_grouped_compared_and_drawn(run, made_up, tmp_path):
     assert list(group_by_setting([runs[0], f"{runs[0]}/."]).values()) == [[f"{runs[0]}/."]]
     twin = str(shutil.copytree(runs[0], tmp_path / "twin"))
     assert group_by_setting([runs[0], twin]) == {runs[0]: [runs[0]], twin: [twin]}
-
-
-def make_other(folder, kind, head="ForQuestionAnswering"):
-    torch.manual_seed(0)
-    if kind == "Roberta":
-        bpe = ByteLevelBPETokenizer()
-        special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
-        bpe.train([CLEAN], 300, special_tokens=special, show_progress=False)
-        size = bpe.get_vocab_size()
-        bpe.save_model(str(folder))
-    elif kind == "Albert":  # its tokenizer does not list token_type_ids among the model's inputs
-        pieces = ["<pad>", "<unk>", "[CLS]", "[SEP]", "[MASK]", "▁", *string.printable[:94]]
-        size = len(pieces)
-        transformers.AlbertTokenizer([(piece, -1.0) for piece in pieces]).save_pretrained(folder)
-    else:
-        size = len(VOCAB)
-        (folder / "vocab.txt").write_text("\n".join(VOCAB), "utf-8")
-    sizes = dict(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16)
-    config = getattr(transformers, kind + "Config")(vocab_size=size, initializer_range=0.5, **sizes)
-    getattr(transformers, kind + head)(config).save_pretrained(folder)
-    return str(folder)
-
-
-@pytest.mark.parametrize("kind", ["DistilBert", "Roberta", "Electra", "Albert"])
-def test_another_reader_gets_the_rows_that_its_own_tokenizer_would_give(tmp_path, kind):
-    reader, encoder = models.load_trained(make_other(tmp_path, kind), CPU)
-    questions, notes = read_questions(CLEAN)
-    b = encoder.batch([encoder.windows(e)[0] for e in encoder.examples(questions)])
-    logits = reader(b.ids, b.segments, Layout(b.mask))[0]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
-    for q, row, mask in zip(questions, logits, b.mask, strict=True):
-        more = {"return_token_type_ids": kind in ("Electra", "Albert"), "return_tensors": "pt"}
-        output = reader.model(**tokenizer(q.text, q.context, **more))
-        assert_close(
-            row[:, mask], torch.cat([output.start_logits, output.end_logits]), atol=1e-3, rtol=0
-        )
-    long = [question("Rome is old. " * 300, "Rome")]
-    assert evaluate.predict(reader, encoder, long)[0].text in long[0].context
-
-
-def test_another_reader_needs_a_head_and_transformers(tmp_path, monkeypatch):
-    folder = make_other(tmp_path, "DistilBert", head="Model")
-    with pytest.raises(ValueError, match="lacks a trained span head"):
-        models.load_trained(folder, CPU)
-    monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(ValueError, match=r"needs transformers: pip install.*\[readers\]"):
-        models.load_trained(folder, CPU)
-
-
-def test_another_readers_span_head_stays_in_fp32(tmp_path, windows):
-    reader, encoder = models.load_trained(make_other(tmp_path, "Electra"), CPU)
-    b = encoder.batch(windows)
-    with torch.autocast("cpu", torch.bfloat16):
-        logits = reader(b.ids, b.segments, Layout(b.mask))[0][0, :, :9]
-    assert not torch.equal(logits, logits.bfloat16().float())
-
-
-@pytest.mark.parametrize("kind", ["Bert", "Electra"])
-def test_a_tokenizer_larger_than_its_model_is_refused(tmp_path, kind):
-    make_other(tmp_path, kind)
-    (tmp_path / "vocab.txt").write_text("\n".join([*VOCAB, "more"]), "utf-8")
-    with pytest.raises(ValueError, match="more tokens than the model"):
-        models.load_trained(str(tmp_path), CPU)
-
-
-def test_a_models_own_code_is_never_run(tmp_path):
-    folder = make_other(tmp_path, "DistilBert")
-    (tmp_path / "theirs.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    classes = {"AutoConfig": "theirs.C", "AutoModelForQuestionAnswering": "theirs.M"}
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "new", "auto_map": classes}))
-    with pytest.raises(ValueError, match="custom code"):
-        models.load_trained(folder, CPU)
-    assert not (tmp_path / "ran").exists()

@@ -144,7 +144,7 @@ def test_other_architectures_are_refused_by_name(tmp_path, key, value):
 
 
 def tokens(folder, text):
-    return load_tokenizer(Path(folder)).encode(text, add_special_tokens=False).tokens
+    return load_tokenizer(Path(folder), {}).encode(text, add_special_tokens=False).tokens
 
 
 def test_vocab_alone_is_lower_cased_unless_it_is_cased(model, tmp_path):
@@ -178,9 +178,10 @@ def test_a_checkpoint_is_scored_in_windows_of_its_own_length(tmp_path):
 @pytest.mark.parametrize("file", ["tokenizer_config.json", "config.json"])
 def test_another_kind_of_tokenizer_is_refused_by_name(tmp_path, file):
     make_model(tmp_path)
-    (tmp_path / file).write_text('{"tokenizer_class": "BertJapaneseTokenizer"}')
+    stored = json.loads((tmp_path / "config.json").read_bytes())
+    (tmp_path / file).write_text(json.dumps(stored | {"tokenizer_class": "BertJapaneseTokenizer"}))
     with pytest.raises(ValueError, match="BertJapaneseTokenizer"):
-        load_tokenizer(tmp_path)
+        models.Source(str(tmp_path)).encoder(512, False)
 
 
 def test_sharded_weights(model, tmp_path):
@@ -199,7 +200,7 @@ def test_a_cased_run_stays_cased(run, tmp_path):
 
 
 def test_stored_truncation_and_padding_are_switched_off(model, tmp_path):
-    tokenizer = load_tokenizer(Path(model))
+    tokenizer = load_tokenizer(Path(model), {})
     tokenizer.enable_truncation(128)
     tokenizer.enable_padding(length=128)
     tokenizer.save(str(tmp_path / "tokenizer.json"))

@@ -127,8 +127,8 @@ def test_an_id_with_two_predictions_is_refused(tmp_path):
 def test_a_long_answer_that_was_learned_can_be_given(run, base, qa_model):
     file = str(INPUTS / "long-answer.jsonl")
     assert run(train=file, dev=file, split="full", max_steps=60, lr=1e-2, pg=False)["f1"] == 100
-    assert evaluate.evaluate(evaluate.Settings(base["out"], dev=file))["f1"] == 100
-    other = evaluate.evaluate(evaluate.Settings(qa_model, dev=file))
+    assert evaluate.evaluate(evaluate.Settings([base["out"]], dev=file))["f1"] == 100
+    other = evaluate.evaluate(evaluate.Settings([qa_model], dev=file))
     assert other["notes"]["dev"] == {"long_answers": 1}
 
 
@@ -206,3 +206,15 @@ def test_escape_codes_in_a_files_name_are_shown_not_obeyed(run, tmp_path, capsys
         parse(evaluate.Settings, "", [str(name)])
     said = "".join(capsys.readouterr())
     assert said.count(r"a\x1b[2Jb") == 4 and "\x1b[2J" not in said
+
+
+def test_several_runs_give_one_table_with_the_mean_and_spread_of_seeds(run, made_up, tmp_path):
+    changes = [{}, {"debias": "none"}, {"seed": 1}]
+    metrics = [run(**c, out=str(tmp_path / str(i))) for i, c in enumerate(changes)]
+    found = evaluate.evaluate(evaluate.Settings([m["config"]["out"] for m in metrics], dev=made_up))
+    a, plain, b = (m["f1"] for m in metrics)
+    header, runs, *_, last = evaluate.side_by_side(found["settings"]).splitlines()
+    assert header.endswith("lm + PGHC on k1   none on k1") and runs.split() == ["runs", "2", "1"]
+    assert (
+        last.split() == f"all 60 {(a + b) / 2:.1f} +- {abs(a - b) / 2**0.5:.1f} {plain:.1f}".split()
+    )

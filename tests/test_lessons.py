@@ -151,26 +151,64 @@ def test_the_recipe_labels_the_window_that_holds_the_answer(recipe, model, monke
     row, seen = {"context": context, "question": "who?", "answers": answers}, []
     monkeypatch.setattr(recipe.F, "cross_entropy", lambda _, labels: seen.append(labels) or 0)
     reader = recipe.Reader(model)
-    reader.loss([row], torch.zeros(2, recipe.SENTENCES))
+    reader.loss([row], recipe.prior_of([row]))
     ids, labels = reader.encode([row])[0]["input_ids"], seen[0][:2]
     assert reader.tokenizer.batch_decode(ids.gather(1, labels)) == ["[CLS] [CLS]", "alice alice"]
 
 
-def test_the_text_remedy_is_uniform_and_keeps_the_others_in_order():
+def row_of(context, answer, at=None, question="who?"):
+    starts = [context.index(answer) if at is None else at] if answer else []
+    answers = {"text": [answer] if answer else [], "answer_start": starts}
+    return {"context": context, "question": question, "answers": answers}
+
+
+def test_the_recipe_learns_to_abstain_inside_hugging_faces_trainer(
+    recipe, model, tmp_path, monkeypatch
+):
+    monkeypatch.setitem(sys.modules, "recipe", recipe)
+    monkeypatch.chdir(tmp_path)
+    rows = [row_of("Alice built. Bruno has.", "Bruno", at=2), row_of("Rome. Oslo.", None)]
+    assert recipe.prior_of(rows)[1].tolist() == [1, 1]
     exec(blocks(RECIPES, "python")[2], names := {})
+    options = dict(max_steps=40, learning_rate=1e-2, use_cpu=True, disable_tqdm=True)
+    recipe.save_model(
+        names["train_with_trainer"](model, rows, "out", **options), "reader.safetensors"
+    )
+    exec(blocks(RECIPES, "python")[1].replace('"FacebookAI/roberta-base"', repr(model)), names)
+    assert [names["answer"]("who?", row["context"], True) for row in rows] == ["Bruno", ""]
+
+
+@pytest.fixture
+def mended():
+    exec(blocks(RECIPES, "python")[3], names := {})
     random.seed(0)
-    row = {"context": "One. Ada ran! Two?", "answers": {"text": ["ran"], "answer_start": [9]}}
-    moved = [names["mended"](row) for _ in range(900)]
+    return names["mended"]
+
+
+def test_with_no_rivals_the_text_remedy_is_move(mended):
+    moved = mended([row_of("One. Ada ran! Two?", "ran")] * 900, rivals=0)
     seen = Counter((row["context"], *row["answers"]["answer_start"]) for row in moved)
     orders = [("Ada ran! One. Two? ", 4), ("One. Ada ran! Two? ", 9), ("One. Two? Ada ran! ", 14)]
     assert seen == pytest.approx(dict.fromkeys(orders, 300), rel=0.2)
 
 
-def test_the_text_remedy_keeps_any_answer_at_its_offset():
-    exec(blocks(RECIPES, "python")[2], names := {})
-    random.seed(0)
+def test_the_text_remedy_lines_up_both_kinds_of_question_alike(mended):
+    """Three answers in four are in sentence 1, so 9/16 + 1/16 of the rows get a line-up."""
+    texts = [f"A{i}x ran. B{i}x sat." for i in range(1600)]
+    rows = [row_of(t, i % 2 and t.split()[2 * (i % 8 == 1)], None) for i, t in enumerate(texts)]
+    lined_up = Counter(
+        bool(r["answers"]["text"]) for r in mended(rows) if r["context"].count(".") == 4
+    )
+    assert lined_up == pytest.approx({True: 500, False: 500}, abs=40)
+
+
+def test_the_text_remedy_points_at_its_answer_even_from_a_wrong_offset(mended):
+    rows = []
     for _ in range(2000):
         context = "".join(random.choices(["Ab", "c", ". ", " ", "?\n", "."], k=12))
         start, stop = sorted(random.sample(range(len(context) + 1), 2))
-        new, at = names["move"](context, start, context[start:stop])
-        assert new.startswith(context[start:stop], at)
+        rows.append(row_of(context, context[start:stop], start + random.choice([0, -2, 1])))
+    for old, new in zip(rows, mended(rows), strict=True):
+        text = old["answers"]["text"][0].strip()
+        assert new["answers"]["text"] == [text] * bool(text)
+        assert new["context"].startswith(text, *new["answers"]["answer_start"])

@@ -71,7 +71,7 @@ def test_context_tokens_stay_aligned(encoder, windows, context_first, move, leng
     encoder = replace(encoder, max_length=48, context_first=context_first)
     example = windows[1].example
     training = paraphrase.PairedSet(encoder, [example], {example.id: [50] * length})
-    cut = training.windows
+    cut = encoder.windows(example, training.room(example))
     assert cut[0].stop == 48 - 3 - max(length, len(example.question))
     b = training.batch([data.move(w) for w in cut] if move else cut)
     assert len(cut) > 2 and b.ids.shape[1] == 48 and b.origin.tolist() == list(range(len(cut)))
@@ -106,7 +106,7 @@ def test_a_file_that_matches_nothing_is_an_error(run, rows, tmp_path):
 def test_pairing_and_measuring(qa_model, made_up, rows, tmp_path):
     def measure(other):
         file = write_lines(tmp_path / "other", other)
-        s = evaluate.Settings(qa_model, dev=made_up, paraphrased=file)
+        s = evaluate.Settings([qa_model], dev=made_up, paraphrased=file)
         return paraphrase.evaluate_reworded(s)["paraphrase"]
 
     flat = read_values(made_up, "")
@@ -248,8 +248,8 @@ def test_augment_trains_on_the_paraphrases_own_words(run, rows, tmp_path, encode
 def test_each_side_is_marked_on_its_own_answers_to_the_paired_questions():
     questions = read_questions(CLEAN)[0]
     flat = torch.zeros(2, 1)
-    before = [evaluate.Answer(q.answers[0], 0, flat, 0.5, None) for q in questions]
-    after = [evaluate.Answer(text, 0, flat, 0.25, None) for text in ("ilse brandt.", "never")]
+    before = [evaluate.Answer(q.answers[0], 0, flat, 0.5, None, None) for q in questions]
+    after = [evaluate.Answer(text, 0, flat, 0.25, None, None) for text in ("ilse brandt.", "never")]
     found = paraphrase.compare(questions, before, {1: questions[1], 2: questions[2]}, after)
     assert found["original"] == {"exact_match": 100, "f1": 100, "confidence": 0.5}
     assert found["paraphrased"] == {"exact_match": 50, "f1": 50, "confidence": 0.25}

@@ -312,7 +312,7 @@ def test_folders_of_earlier_formats_open_whole(tmp_path, native_bf16, at_step, v
     """Commits 87c3ff2 and 1582ff5 wrote these. Never write them again: add a migration."""
     stored = Path(shutil.copytree(ROOT / f"tests/format-{version}", tmp_path / "stored"))
     clean, finished = str(INPUTS / "clean.json"), stored / "finished"
-    assert evaluate.evaluate(evaluate.Settings(str(finished), dev=clean))["exact_match"] == 100
+    assert evaluate.evaluate(evaluate.Settings([str(finished)], dev=clean))["exact_match"] == 100
     saved, found = load_file(stored / "stopped" / CHECKPOINT), {}
 
     def look(t):
@@ -352,3 +352,9 @@ def test_an_output_is_a_plain_file(tmp_path, kind):
         (os.mkfifo if kind == "pipe" else os.mkdir)(out)
     with pytest.raises(ValueError, match="another --out"):
         writing.check_output(out, "mark", "--out")
+
+
+def test_a_run_that_began_with_squads_dev_set_keeps_it(run, base, interrupt, monkeypatch):
+    interrupt(1)
+    monkeypatch.setattr("plumbing.downloads.squad", lambda _: base["dev"])
+    assert run(dev=None)["count"] == 60

@@ -159,7 +159,7 @@ def test_spaces_around_an_answer_are_not_part_of_it(tmp_path):
     "name, kind, id, trained, scored",
     [
         ("answer-not-in-context", "not_in_context", "c", 2, 3),
-        ("unanswerable", "unanswerable", "d", 3, 3),
+        ("unanswerable", "unanswerable", "d", 4, 4),
         ("blank-context", "not_in_context", "d", 3, 4),
     ],
 )
@@ -243,7 +243,7 @@ def test_download_is_checked_and_happens_once(server, tmp_path, run):
         downloads.squad("train")
     assert not list(tmp_path.glob("cache/pghc/*"))
     downloads.squad("dev").write_bytes(b"damaged in the cache")
-    assert run(dev=None)["count"] == 3
+    assert run(dev=str(downloads.squad("dev")))["count"] == 3
     server.shutdown()
     server.server_close()
     assert read_questions(downloads.squad("dev"))[0] == CLEAN

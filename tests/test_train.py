@@ -20,12 +20,12 @@ from plumbing import devices
 from plumbing.command import parse
 from plumbing.command import run as run_command
 from plumbing.folders import method_of
-from plumbing.run import about
+from plumbing.questions import read_questions
 
 
 def test_the_command_learns(model, tmp_path):
     clean = INPUTS / "clean.json"
-    settings = dict(model=model, train=clean, dev=clean, split="full", lr=3e-3, epochs=80)
+    settings = dict(model=model, train=clean, dev=clean, debias="lm", lr=3e-3, epochs=80)
     done = command("train.py", *flags(settings), cwd=tmp_path)
     assert done.stdout.splitlines()[-1].split()[:4] == ["all", "3", "100.00", "100.00"], done.stderr
     assert "loss=" in done.stderr and "kl=" in done.stderr
@@ -50,7 +50,7 @@ def test_defaults_are_the_papers():
     "line, expected",
     [
         ("", "k1 lm+pg+hc"),
-        ("--train mine", "full lm+pg+hc"),
+        ("--train mine", "full lineup"),
         ("--train mine --split k2 --debias bp", "k2 bp+pg+hc"),
         ("--debias rp", "k1 rp+pg+hc"),
         *[(f"--debias {name}", f"k1 {name}") for name in ("none", "poe", "move", "lineup")],
@@ -169,9 +169,12 @@ def test_dropout_is_on_in_training(model, encoder, windows):
     assert not torch.equal(t.losses(b)[0], t.losses(b)[0])
 
 
-def test_order_follows_the_seed_and_noise_the_step():
+def test_order_follows_the_seed_and_noise_the_step(encoder, made_up):
+    training = TrainingSet(encoder, encoder.examples(read_questions(made_up)[0][:24]))
+
     def drawn(seed, step):
-        return tuple(train.draw(train.Settings(seed=seed), range(24), step)), torch.rand(()).item()
+        drawn = train.draw(train.Settings(seed=seed), training, step)
+        return tuple(w.example.id for w in drawn), torch.rand(()).item()
 
     orders, noises = zip(*(drawn(seed, step) for seed in (0, 1) for step in range(4)), strict=True)
     assert len(set(orders)) == len(set(noises)) == 8 and drawn(0, 2) == (orders[2], noises[2])
@@ -271,15 +274,6 @@ def test_running_out_of_memory_names_the_flag(monkeypatch, settings, flag, too_l
         run_command(too_large, settings, "")
     with pytest.raises(RuntimeError, match="a bug"):
         run_command(lambda _: raises(RuntimeError("a bug")), settings, "")
-
-
-def test_a_cpu_run_says_how_long_it_will_take(run, capsys):
-    run(max_steps=6)
-    assert capsys.readouterr().err.count("training will take about") == 1
-    assert [about(minutes) for minutes in (45, 1380)] == [
-        "about 45 minutes",
-        "about 23.0 hours",
-    ]
 
 
 @pytest.mark.skipif(os.name == "nt", reason="the stand-in for nvidia-smi is a shell script")
