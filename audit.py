@@ -414,7 +414,7 @@ def audit_models(s: Settings, names: list[str], questions: list[Question], notes
     # Every model gets the same probes, or their marks could not be paired.
     device, precision = devices.prepare(s.device, "fp32" if s.fp32 else None, s.batch_size)
     groups = group_by_setting(names)
-    models = {run: load_trained(run, device) for runs in groups.values() for run in runs}
+    models = {run: load_trained(run, device, precision) for runs in groups.values() for run in runs}
     probes, passed = sample_probes(questions, [encoder for _, encoder in models.values()], s.sample)
     notes.add_all(passed)
     if not probes:

@@ -213,6 +213,10 @@ class Encoder:
         for i in range(0, len(texts), 1000):  # in parallel, but few at once: an Encoding is large
             yield from self.tokenizer.encode_batch(texts[i : i + 1000], add_special_tokens=False)
 
+    def offsets(self, text: str, encoding: Encoding) -> np.ndarray:
+        """(N, 2): the characters that each token stands for."""
+        return np.array(encoding.offsets, dtype=np.int64).reshape(-1, 2)
+
     def passages(self, contexts: list[str], movable: bool = False) -> dict[str, Passage]:
         """Each distinct context, tokenized once.
 
@@ -226,8 +230,8 @@ class Encoder:
         passages = {}
         for text, encoding in zip(distinct, encodings, strict=True):
             ids = np.array(encoding.ids, dtype=np.int32)
-            offsets = np.array(encoding.offsets, order="F", dtype=np.int64).reshape(-1, 2)
-            offsets = (offsets - len(space)).clip(min=0)
+            offsets = (self.offsets(text, encoding) - len(space)).clip(min=0)
+            offsets = np.asfortranarray(offsets)  # each column in one piece, to be searched
             # Sentences are found in characters. Each later one opens with the first token that
             # reaches into it.
             opens = offsets[:, 1].searchsorted(sentence_starts(text)[1:], side="right")
@@ -257,6 +261,10 @@ class Encoder:
         """How many tokens of context fit beside this question."""
         return self.max_length - self.frame(question)
 
+    def stride(self, room: int) -> int:
+        """Windows overlap by at least half, so an answer cut by one edge is whole in the next."""
+        return min(STRIDE, max(room // 2, 1))
+
     def length(self, window: Window) -> int:
         """How many tokens its row has."""
         return self.frame(window.example.question) + window.stop - window.start
@@ -267,8 +275,7 @@ class Encoder:
         if N == 0:
             return []
         room = room or self.room(example.question)
-        # Windows overlap by at least half, so an answer cut by one edge is whole in the next.
-        stride = min(STRIDE, max(room // 2, 1))
+        stride = self.stride(room)
         overflow = max(N - room, 0)
         starts = range(0, overflow + stride, stride)
         return [Window(example, start, min(start + room, N)) for start in starts]

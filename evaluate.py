@@ -49,6 +49,14 @@ class Answer(NamedTuple):
     none: Tensor  # (2,): what [CLS], which stands for "no answer", scores on log_p's scale
 
 
+def span_scores(logits: Tensor, A: int) -> Tensor:
+    """(B, 2, L) -> (B, L, A), where [b, i, n] is the score of the span from token i to i + n."""
+    start, end = logits.unbind(dim=1)  # (B, L) each
+    # Beside each token, put the end logits of the A tokens from there on.
+    ends = F.pad(end, (0, A - 1), value=-torch.inf).unfold(1, A, 1)  # (B, L, A)
+    return start[..., None] + ends
+
+
 def best_spans(
     logits: Tensor, context: Tensor, A: int = MAX_ANSWER
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -64,10 +72,7 @@ def best_spans(
     `logits` is (B, 2, L), and `context` (B, L) is True on the context's tokens.
     """
     # The question is no place for an answer. Nor is [CLS], though training may have pointed there.
-    start, end = logits.masked_fill(~context[:, None], -torch.inf).unbind(dim=1)  # (B, L) each
-    # Beside each token, put the end logits of the A tokens from there on.
-    ends = F.pad(end, (0, A - 1), value=-torch.inf).unfold(1, A, 1)  # (B, L, A)
-    spans = start[..., None] + ends  # (B, L, A): [b, i, n] is the span from i to i + n
+    spans = span_scores(logits.masked_fill(~context[:, None], -torch.inf), A)  # (B, L, A)
     score, at = spans.flatten(1).max(dim=1)  # (B,) each
     first = at // A
     return score, first, first + at % A
@@ -98,6 +103,7 @@ def predict(
     precision: str = "fp32",
     batch_size: int = 24,
     abstain: bool | None = None,  # may it? By default, as may_abstain says
+    progress: bool = True,  # show a bar, if there is a terminal
 ) -> list[Answer]:
     """The best span over all of each question's windows.
 
@@ -120,7 +126,8 @@ def predict(
     best: dict[int, tuple[float, int, int]] = {}
     merged = [torch.full((2, len(example.passage.ids)), NEVER) for example in examples]
     none = torch.full((len(examples), 2), torch.inf)
-    for n in tqdm(range(0, len(windows), batch_size), "reading", leave=False, disable=None):
+    batches = range(0, len(windows), batch_size)
+    for n in tqdm(batches, "reading", leave=False, disable=None) if progress else batches:
         chunk = windows[n : n + batch_size]
         batch = encoder.batch([window for _, window in chunk])
         b = devices.send(batch, device, encoder.max_length)
@@ -221,7 +228,8 @@ def score_file(path: str, questions: list[Question]) -> tuple[dict, Notes]:
     for q in questions:
         text = given.get(q.id, "").strip()
         true_start = min(q.spans)[0] if q.spans else 0
-        starts.append(nearest(q.context, text, true_start) if text else None)
+        span = nearest(q.context, text, true_start) if text else None
+        starts.append(span[0] if span else None)
 
     notes = Notes(path)
     unplaced = [q.id for q, start in zip(questions, starts, strict=True) if start is None]
@@ -309,7 +317,7 @@ def evaluate(s: Settings) -> dict:
     metrics = {}
     groups = group_by_setting(s.run)
     for run in sum(groups.values(), []):
-        reader, encoder = load_trained(run, device)
+        reader, encoder = load_trained(run, device, precision)
         answers = predict(reader, encoder, questions, precision, s.batch_size)
         notes.add_all(encoder.too_long([answer.example for answer in answers]))
         metrics[run] = score_answers(questions, answers)

@@ -211,7 +211,7 @@ def evaluate_reworded(s: evaluate.Settings) -> dict:
     pairs, notes = read_reworded(str(s.paraphrased), questions)
     device, precision = devices.prepare(s.device, "fp32" if s.fp32 else None, s.batch_size)
     assert s.run
-    reader, encoder = load_trained(s.run[0], device)
+    reader, encoder = load_trained(s.run[0], device, precision)
     answers = evaluate.predict(reader, encoder, questions, precision, s.batch_size)
     abstain = evaluate.may_abstain(encoder, questions)  # the same rule for both wordings
     reworded = list(pairs.values())

@@ -19,6 +19,7 @@ Shapes:  B rows    L the longest row    T real tokens    D hidden size    V view
 """
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -27,6 +28,9 @@ from torch import Tensor, nn
 
 if TYPE_CHECKING:
     from bert import Bert, Layout
+
+# This lets `from pghc.ask import load` find the file beside this one. A copy can leave it out.
+__path__ = [str(Path(__file__).parent)]
 
 # The logit of a token that cannot be chosen. Its probability is exactly 0 in fp32, and unlike
 # -inf it can be subtracted from itself, as the KL does.

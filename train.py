@@ -346,7 +346,7 @@ def fit_and_score(s: Settings, inputs: Inputs, training: TrainingSet, kind: type
             reader, encoder = models.load_trained(str(folder.path), device)
         else:
             torch.manual_seed(s.seed)  # first, because the span head starts from random weights
-            reader = models.place(inputs.source.reader(s.hc), device)
+            reader = devices.place(inputs.source.reader(s.hc), device)
             trainer = kind(s, reader, device, precision)
             with Run(folder.path, trainer.model, trainer.adam, trainer.scaler, s.save_every) as run:
                 fit(s, run, trainer, training)

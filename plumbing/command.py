@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import logging
 import math
 import pkgutil
 import re
@@ -82,12 +83,14 @@ def run(main: Callable[[Any], object], settings: type, about: str | None, **inst
         sys.stdout.reconfigure(errors="backslashreplace")  # a console may lack a user's letters
     if not sys.stderr.isatty():
         disable_progress_bars()  # the hub draws them even for files that it has already
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # it logs each retry
     try:
         s = parse(settings, about)
         for name, function in instead.items():
             if getattr(s, name):  # that module imports this program, and must get this very copy
-                sys.modules[Path(sys.argv[0]).stem] = sys.modules["__main__"]
-                main = pkgutil.resolve_name(function)
+                package = __name__.removesuffix("plumbing.command")
+                sys.modules[package + Path(sys.argv[0]).stem] = sys.modules["__main__"]
+                main = pkgutil.resolve_name(package + function)
         main(s)
     except (RuntimeError, MemoryError) as error:
         words = "MemoryError|out of memory|DefaultCPUAllocator|ALLOC_FAILED"  # by allocator

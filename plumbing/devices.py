@@ -1,8 +1,9 @@
-"""Which device to compute on, in what precision, and what keeps its memory small."""
+"""Which device to compute on, in what precision, and what is fast and lean there."""
 
 import ctypes
 import os
 import platform
+import re
 import shutil
 import subprocess
 from contextlib import AbstractContextManager, nullcontext
@@ -13,8 +14,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 from data import Batch
+from pghc import Reader
 from plumbing.notes import say
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -117,8 +120,7 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager:
 def environment(device: torch.device) -> dict[str, Any]:
     """Where a figure was measured."""
     cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text("utf-8").splitlines() if cpuinfo.exists() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    names = re.findall(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else []
     cpu = f"{names[0] if names else platform.processor()}, {torch.get_num_threads()} thread(s)"
     versions = {name: version(name) for name in ("torch", "numpy", "tokenizers", "safetensors")}
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu
@@ -127,3 +129,28 @@ def environment(device: torch.device) -> dict[str, Any]:
         "hardware": f"Apple {platform.machine()} GPU" if device.type == "mps" else hardware,
         "versions": {"python": platform.python_version(), **versions},
     }
+
+
+class CpuDropout(nn.Dropout):
+    """PyTorch's own draws a whole random number for each element, and keeps its mask as floats.
+
+    Here an element takes 16 random bits, so that one draw serves four, and a byte of memory. That
+    rounds p to a multiple of 1/65536: 0.1 becomes 0.100006.
+    """
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if not (self.training and self.p):
+            return input
+        dropped = min(round(self.p * 2**16), 2**16 - 1)
+        bits = torch.empty((input.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
+        uniform = bits.view(torch.int16)[: input.numel()].view(input.shape)  # -32768 to 32767
+        keep = torch.ge(uniform, dropped - 2**15, out=uniform).to(torch.uint8)
+        return (input * keep).mul_(2**16 / (2**16 - dropped))
+
+
+def place(reader: Reader, device: torch.device) -> Reader:
+    """Move a reader to the device, in the form that is faster there."""
+    for module in reader.modules():
+        if device.type == "cpu" and type(module) is nn.Dropout:
+            module.__class__ = CpuDropout
+    return reader.to(device)

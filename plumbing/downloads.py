@@ -5,12 +5,13 @@ to ask the hub to convert one, which it would do in the user's name.
 """
 
 import hashlib
-import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
-from huggingface_hub import constants, get_session, model_info, snapshot_download
+from huggingface_hub import constants, get_session, model_info, snapshot_download, utils
 
 from bert import weight_files
 from plumbing.notes import say
@@ -58,6 +59,18 @@ def squad(part: str) -> Path:
     return path
 
 
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Without the hub's progress bars, which it draws even for files that it has."""
+    shown = not utils.are_progress_bars_disabled()
+    utils.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if shown:
+            utils.enable_progress_bars()
+
+
 def has_weights(folder: Path, pickle: bool) -> bool:
     safe = all(path.is_file() for path in weight_files(folder))
     return safe or (pickle and (folder / PICKLE).is_file())
@@ -66,7 +79,6 @@ def has_weights(folder: Path, pickle: bool) -> bool:
 @cache  # loading one model asks for it several times
 def download(name: str, weights: bool, pickle: bool) -> Path:
     """The newest revision; or if the hub fails, the last download that is whole."""
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # it logs each retry
     # The weights come last, so that where they are, all the rest is too.
     folder = download(name, False, pickle) if weights else None
     try:

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 import bert
 from data import Encoder
 from pghc import Reader
-from plumbing import cpu_speed, tokenizer
+from plumbing import tokenizer
+from plumbing.devices import DTYPES, place
 from plumbing.downloads import locate
 from plumbing.notes import say
 from plumbing.other_models import load_other
@@ -76,23 +77,11 @@ def head_tensors(reader: Reader) -> dict[str, Tensor]:
     return head
 
 
-def place(reader: Reader, device: torch.device) -> Reader:
-    """Move a reader to the device, in the form that is faster there."""
-    if device.type == "cpu":
-        cpu_speed.speed_up(reader)
-    return reader.to(device)
-
-
 def kind_of(name: str) -> str:
     if Path(name, "run.json").exists() and not Path(name, "config.json").exists():
         raise ValueError(f"{name} is not trained yet: repeat its training command to continue")
     config = read_json(locate(name, weights=False) / "config.json")
     return str(config.get("model_type", "bert")).removesuffix("-hc")
-
-
-class NoSegments(nn.Module):
-    def forward(self, segments: Tensor) -> float:
-        return 0.0
 
 
 class Source:
@@ -149,7 +138,7 @@ class Source:
         body = bert.Bert(self.config)
         body.embeddings.token.padding_idx = self.pad  # RoBERTa's token 0 is its [CLS]
         if not self.config.type_vocab_size:
-            body.embeddings.add_module("segment", NoSegments())
+            body.embeddings.add_module("segment", nn.Unflatten(0, (-1, 1)))  # adds the ids: zeros
         reader = Reader(bert.pretrained(body, weights, self.name), hc)
         if trained or (has_head and ("hc.gate.weight" in weights) == hc):
             bert.fill(head_tensors(reader), weights, self.name)
@@ -173,7 +162,9 @@ class Source:
         write_tensors(folder / WEIGHTS, body | head_tensors(reader))  # last: now it is trained
 
 
-def load_trained(name: str, device: torch.device) -> tuple[nn.Module, Encoder]:
+def load_trained(
+    name: str, device: torch.device, precision: str = "fp32"
+) -> tuple[nn.Module, Encoder]:
     """A run, or anyone's reader, ready to answer. What bert.py cannot run goes to transformers."""
     try:
         source = Source(name)
@@ -184,4 +175,8 @@ def load_trained(name: str, device: torch.device) -> tuple[nn.Module, Encoder]:
         other, encoder = load_other(name)
         return other.to(device), encoder
     encoder = replace(encoder, **{key: source.own[key] for key in STORED if key in source.own})
-    return place(source.reader(source.has_hc, trained=True).eval(), device), encoder
+    reader = source.reader(source.has_hc, trained=True).eval()
+    for module in reader.bert.modules():  # cast once, where autocast would in every pass
+        if isinstance(module, nn.Linear):
+            module.to(DTYPES[precision])
+    return place(reader, device), encoder

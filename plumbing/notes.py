@@ -12,6 +12,7 @@ NOTES = {
     "moved": "answers were not at answer_start, and moved to the nearest occurrence",
     "utf-8": "questions count answer_start in UTF-8 bytes, and were read so",
     "utf-16": "questions count answer_start in UTF-16 units, and were read so",
+    "no_id": "questions have no id, and get their place in the file, from 1",
     "repeated": "records are exact copies of earlier ones, and are read once",
     "no_sentences": "questions have a context with no sentence marks: they are in no sentence",
     "long_answers": "answers are longer than this model may answer, so it cannot give them whole",
@@ -46,7 +47,7 @@ def say(message: str) -> None:
 
 def to_paste(name: str, *arguments: object) -> str:
     """A command to paste into a shell: "python ask.py ...", or once installed, "pghc ask ..."."""
-    installed = Path(__file__).parents[1].name == "_pghc"
+    installed = __name__.startswith("pghc.")
     words = [*(["pghc", name] if installed else ["python", f"{name}.py"]), *map(str, arguments)]
     return printable(subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words))
 

@@ -28,17 +28,23 @@ def load(name: str, kind: str, extra: str, pickle: bool = False) -> tuple[Any, A
         import transformers  # optional, and slow to load
     except ImportError:
         raise ValueError(f'{name} needs transformers: pip install ".[{extra}]"') from None
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    log = transformers.logging
+    level, bars = log.get_verbosity(), log.is_progress_bar_enabled()
     folder = locate(name, pickle=pickle)
     safe = {"trust_remote_code": False, "local_files_only": True}
     options = {"use_safetensors": None if pickle else True, "dtype": torch.float32, **safe}
     try:
+        log.set_verbosity_error()
+        log.disable_progress_bar()
         auto = getattr(transformers, kind)
         model, info = auto.from_pretrained(folder, output_loading_info=True, **options)
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **safe)
     except Exception as error:  # transformers raises a dozen kinds
         raise ValueError(f"transformers cannot load {name} ({cause(error)})") from None
+    finally:
+        log.set_verbosity(level)
+        if bars:
+            log.enable_progress_bar()
     if missing := sorted(info["missing_keys"]):  # they would be random
         problem = "a trained span head" if "qa_" in " ".join(missing) else "some weights"
         raise ValueError(f"{name} lacks {problem} ({missing[0]}): train it first")

@@ -1,87 +1,84 @@
 """Files of questions, in SQuAD's form or one like it; and of their predictions and paraphrases."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from data import Question
 from plumbing.notes import Notes
-from plumbing.reading import field, read_values
+from plumbing.reading import field, letters, read_values, renamed
 from plumbing.writing import write_json
 from sentences import is_unmarked
 
-EXPECTED = 'SQuAD JSON ({"data": [...]}) or JSON lines of {id, context, question, answers}'
+EXPECTED = "SQuAD JSON, or rows of id, context, question, and answers or answer_text, answer_start"
 PARAPHRASES = "JSON lines of {id, question, paraphrase}"
+# QuAC and SubjQA end each context with a word that stands for "no answer", such as CANNOTANSWER.
+MARKER = re.compile(r"\s*\b([A-Z_]+ANSWER|ANSWER[A-Z_]{2,})\s*$")
 
 
-def records(value: Any, place: str, kind: str = "record") -> Iterator[tuple[Any, Any, str]]:
-    """Each question's record, the record that has its context, and its place in the file.
+def records(value: Any, place: str) -> Iterator[tuple[dict, str]]:
+    """Each question's record, with its context, and its place in the file.
 
     SQuAD nests questions in paragraphs in articles. Other files leave out any of those levels,
     or give one object where there could be a list.
     """
-    for n, item in enumerate(value if isinstance(value, list) else [value], 1):
-        here = f"{place} {kind} {n}"
-        keys = item.keys() if isinstance(item, dict) else set()
-        if "qas" in keys:
-            qas = field(item, "qas", here, list, dict)
-            for qa in qas if isinstance(qas, list) else [qas]:
-                yield qa, item, f"{here}: a question"
-        elif keys & {"question", "answers"}:
-            yield item, item, here
-        elif "data" in keys:
-            yield from records(item["data"], place, "article")
-        elif "paragraphs" in keys or kind == "article":
-            yield from records(field(item, "paragraphs", here, list, dict), f"{here},", "paragraph")
-        elif "header" not in keys:  # MRQA's first line
+    for n, item in enumerate(map(renamed, value if isinstance(value, list) else [value]), 1):
+        here = f"{place} {n}"
+        if isinstance(item.get("question"), dict | list):
+            advice = 'save it with to_json(orient="records")'
+            raise ValueError(f"{here} has whole columns, as pandas' default JSON does: {advice}")
+        if inner := next((key for key in ("qas", "paragraphs", "data") if key in item), None):
+            shared = {key: item[key] for key in item.keys() & {"context"}}
+            for record, where in records(field(item, inner, here, list, dict), f"{here}, {inner}"):
+                yield shared | record, where
+        elif "question" in item:
+            yield item, here
+        elif "header" not in item:  # MRQA's first line
             raise ValueError(f"{here} is not a question; expected {EXPECTED}")
 
 
-def offset(answer: Any, where: str) -> int:
+def as_rows(value: list | dict, where: str) -> list[dict]:
+    """A list of objects, from that, from one object, or from Hugging Face's object of lists."""
+    if isinstance(value, dict) and value and all(isinstance(v, list) for v in value.values()):
+        if len({len(column) for column in value.values()}) > 1:
+            raise ValueError(f"{where} lacks its 'text' or its 'answer_start'")
+        value = [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)]
+    return [renamed(row) for row in (value if isinstance(value, list) else [value])]
+
+
+def offset(answer: dict, where: str) -> int:
     start = field(answer, "answer_start", where, int, str, float)
     if not re.fullmatch(r"\s*-?\d+(\.0)?\s*", str(start)):
         raise ValueError(f"{where}: 'answer_start' should be a whole number, not {start!r:.40}")
     return int(str(start).partition(".")[0])
 
 
-def read_mrqa(qa: dict, context: str, where: str) -> list[tuple[str, int]]:
-    """Its spans include their end, and may differ from their text in case and punctuation."""
-
-    def letters(text: str) -> str:
-        return re.sub(r"\W", "", text).casefold()
-
-    pairs = []
-    for answer in field(qa, "detected_answers", where, list):
-        for span in field(answer, "char_spans", where, list)[:1]:
-            if not isinstance(span, list) or [type(end) for end in span] != [int, int]:
-                raise ValueError(f"{where}: 'char_spans' should hold [first, last] pairs")
-            text, there = field(answer, "text", where, str), context[span[0] : span[1] + 1]
-            pairs.append((there if letters(there) == letters(text) else text, span[0]))
-    return pairs
-
-
 def read_answers(qa: dict, context: str, where: str) -> tuple[list[str], list[tuple[str, int]]]:
     """The texts that count as right, and (text, start) for those that are given a place."""
-    if qa.get("is_impossible") is not None and field(qa, "is_impossible", where, bool):
+    if str(qa.get("is_impossible")).strip().lower() in ("true", "1"):
         return [], []
-    answers = field(qa, "answers", where, list, dict)
+    if "answers" not in qa and "text" in qa:  # flat columns
+        qa = qa | {"answers": {key: qa[key] for key in ("text", "answer_start") if key in qa}}
+    answers, texts = field(qa, "answers", where, list, dict), None
     where += ": an answer"
-    if "detected_answers" in qa:
+    if "detected_answers" in qa:  # MRQA. A span includes its end, and may differ in punctuation.
         texts = [field({"text": text}, "text", where, str) for text in answers]
-        pairs = read_mrqa(qa, context, where)
-    else:
-        if isinstance(answers, dict) and isinstance(answers.get("text"), str):
-            answers = [answers]
-        elif isinstance(answers, dict):  # Hugging Face's object of lists
-            texts, starts = (field(answers, key, where, list) for key in ("text", "answer_start"))
-            if len(texts) != len(starts):
-                raise ValueError(f"{where} lacks its 'text' or its 'answer_start'")
-            answers = [{"text": t, "answer_start": s} for t, s in zip(texts, starts, strict=True)]
-        pairs = [(field(a, "text", where, str), offset(a, where)) for a in answers]
-        texts = [text for text, _ in pairs]
-    return [text.strip() for text in texts if text.strip()], [p for p in pairs if p[0].strip()]
+        answers = as_rows(field(qa, "detected_answers", where, list, dict), where)
+        for answer in answers:
+            spans = field(answer, "char_spans", where, list, dict)
+            try:  # the hub stores {"start": [...], "end": [...]}
+                first, last = (spans["start"][0], spans["end"][0]) if "end" in spans else spans[0]
+                there = context[first : last + 1]
+            except (TypeError, ValueError, LookupError):
+                raise ValueError(f"{where}: 'char_spans' should hold [first, last] pairs") from None
+            alike = letters(there) == letters(field(answer, "text", where, str))
+            answer |= {"answer_start": first, "text": there if alike else answer["text"]}
+    rows = [row for row in as_rows(answers, where) if row.get("text", 0) not in ("", None)]
+    pairs = [(str(field(row, "text", where, str, int)), offset(row, where)) for row in rows]
+    pairs = [(text, start) for text, start in pairs if text.strip() and not MARKER.match(text)]
+    return [text.strip() for text in texts or [text for text, _ in pairs]], pairs
 
 
 def in_characters(context: str, start: int, unit: str) -> int:
@@ -94,74 +91,76 @@ def in_characters(context: str, start: int, unit: str) -> int:
 
 def offset_unit(placed: list[tuple[str, str, int]]) -> str:
     """What a file's offsets count: whatever puts most of its (context, text, start) in place."""
-
-    def hits(unit: str) -> int:
-        return sum(c.startswith(text, in_characters(c, start, unit)) for c, text, start in placed)
-
-    if hits("characters") == len(placed):
-        return "characters"
-    return max(["characters", "utf-8", "utf-16"], key=hits)
-
-
-def nearest(context: str, text: str, start: int) -> int | None:
-    """Where `text` occurs closest to `start`, if it occurs at all."""
-    context, text = (t.replace("\xa0", " ") for t in (context, text))  # a no-break space is a space
-    start = min(max(start, 0), len(context))
-    found = [context.find(text, start), context.rfind(text, 0, start + len(text))]
-    return min((at for at in found if at >= 0), key=lambda at: abs(at - start), default=None)
+    hits: Counter[str] = Counter()
+    for unit in "characters", "utf-8", "utf-16":
+        hits[unit] = sum(c.startswith(text, in_characters(c, at, unit)) for c, text, at in placed)
+        if hits[unit] == len(placed):
+            break
+    return hits.most_common(1)[0][0]
 
 
-def read_records(path: str | Path, notes: Notes) -> list[tuple[Question, list[tuple[str, int]]]]:
-    """Each distinct question, still without spans, and where the file says that its answers are."""
-    values = read_values(path, EXPECTED)
-    if len(values) == 1 and isinstance(values[0], list):  # records saved as one array
-        values = values[0]
-    found: dict[str, tuple[Question, list[tuple[str, int]]]] = {}
-    contexts: dict[str, str] = {}  # flat files repeat a context for each question: keep one copy
-    repeated = []
-    for n, (qa, paragraph, place) in enumerate(records(values, f"{path}:"), 1):
-        key = next((key for key in ("id", "qid") if isinstance(qa, dict) and key in qa), None)
-        id = str(field(qa, key, place, str, int) if key else n)
-        where = f"{path}: question {id!r}"
-        text, context = field(qa, "question", where, str), field(paragraph, "context", where, str)
-        context = contexts.setdefault(context, context)
-        answers, pairs = read_answers(qa, context, where)
-        record = Question(id, text, context, answers, []), pairs
-        if id in found:
-            if found[id] != record:
-                raise ValueError(f"{path}: the id {id!r} is used twice, for different questions")
-            repeated.append(id)
-        found[id] = record
-    notes.add("repeated", repeated)
-    return list(found.values())
+def nearest(context: str, text: str, start: int) -> tuple[int, int] | None:
+    """Where `text` is closest to `start`, whatever its case and spaces. Whole words go first."""
+    if start >= 0 and context.startswith(text, start):
+        return start, start + len(text)
+
+    def rank(span: tuple[int, int]) -> tuple:
+        edges = [context[max(at - 1, 0) : at + 1] for at in span]
+        inside = any(sum(c.lower() != c.upper() or c.isdigit() for c in e) == 2 for e in edges)
+        found = context[span[0] : span[1]]
+        return span[0] != start, inside, text not in (found, found.lower()), abs(span[0] - start)
+
+    loosely = r"\s*".join(map(re.escape, "".join(text.split())))
+    spans = [found.span(1) for found in re.finditer(f"(?=({loosely}))", context, re.IGNORECASE)]
+    return min(spans, key=rank, default=None)
 
 
-def read_questions(path: str | Path) -> tuple[list[Question], Notes]:
+def read_questions(path: str | Path, need_answers: bool = True) -> tuple[list[Question], Notes]:
     """Every question, with its answers located in the context."""
-    notes = Notes(path)
-    found = read_records(path, notes)
-    unit = offset_unit([(q.context, *pair) for q, pairs in found for pair in pairs])
-    moved, partly = [], []
-    for q, pairs in found:
-        for text, start in pairs:
+    questions: dict[str, Question] = {}
+    given: dict[str, list[tuple[str, int]]] = {}  # where the file says that the answers are
+    contexts: dict[str, str] = {}  # flat files repeat a context for each question: keep one copy
+    ids: dict[str, list[str]] = defaultdict(list)  # for the notes
+    for n, (qa, place) in enumerate(records(read_values(path, EXPECTED), f"{path}: record"), 1):
+        id = str(field(qa, "id", place, str, int) if "id" in qa else n)
+        ids["no_id"] += [id] * ("id" not in qa)
+        where = f"{path}: question {id!r}"
+        text, context = field(qa, "question", where, str), field(qa, "context", where, str)
+        if not (text + context).strip():  # a spreadsheet's row of totals, say
+            continue
+        context = contexts.setdefault(context, context[:-40] + MARKER.sub("", context[-40:]))
+        is_new = not need_answers and not (qa.get("answers") or "answer_start" in qa)
+        answers, pairs = ([], []) if is_new else read_answers(qa, context, where)
+        q = questions.setdefault(id, Question(id, text, context, [], []))
+        if (q.text, q.context) != (text, context):
+            raise ValueError(f"{path}: the id {id!r} is used twice, for different questions")
+        if id in given and set(pairs) <= set(given[id]):
+            ids["repeated"].append(id)
+        else:  # several rows of one question are its several answers
+            q.answers.extend(answers)
+            given.setdefault(id, []).extend(pairs)
+    if not any(q.answers or not need_answers for q in questions.values()):
+        raise ValueError(f"{path} has no question with an answer; expected {EXPECTED}")
+
+    unit = offset_unit([(q.context, *pair) for q in questions.values() for pair in given[q.id]])
+    unmarked = set(filter(is_unmarked, contexts.values()))
+    for q in questions.values():
+        for text, start in given[q.id]:
             # A selection often takes a space with it, which belongs to no token and no sentence.
             start = in_characters(q.context, start, unit) + len(text) - len(text.lstrip())
-            if (at := nearest(q.context, text.strip(), start)) is not None:
-                q.spans.append((at, at + len(text.strip())))
-                moved += [q.id] * (at != start)
-        partly += [q.id] * (0 < len(q.spans) < len(pairs))
-    questions = [q for q, _ in found]
-    if not any(q.answers for q in questions):
-        raise ValueError(f"{path} has no question with an answer; expected {EXPECTED}")
-    if unit != "characters":
-        notes.add(unit, [q.id for q in questions if not q.context.isascii()])
-    notes.add("moved", moved)
-    notes.add("unanswerable", [q.id for q, _ in found if not q.answers])
-    notes.add("not_in_context", [q.id for q in questions if q.answers and not q.spans])
-    notes.add("partly_in_context", partly)
-    unmarked = set(filter(is_unmarked, {q.context for q in questions if q.spans}))
-    notes.add("no_sentences", [q.id for q in questions if q.context in unmarked])
-    return questions, notes
+            if span := nearest(q.context, text.strip(), start):
+                q.spans.append(span)
+                ids["moved"] += [q.id] * (span[0] != start)
+                if (there := q.context[span[0] : span[1]]).lower() != text.strip().lower():
+                    q.answers.append(there)  # the context's own spacing is right too
+        ids[unit] += [q.id] * (unit != "characters" and not q.context.isascii())
+        ids["unanswerable"] += [q.id] * (need_answers and not q.answers)
+        ids["not_in_context"] += [q.id] * bool(q.answers and not q.spans)
+        ids["partly_in_context"] += [q.id] * (0 < len(q.spans) < len(given[q.id]))
+        ids["no_sentences"] += [q.id] * bool(q.spans and q.context in unmarked)
+    notes = Notes(path)
+    notes.add_all(ids)
+    return list(questions.values()), notes
 
 
 def write_questions(path: Path, questions: list[Question]) -> None:
@@ -175,7 +174,8 @@ def write_questions(path: Path, questions: list[Question]) -> None:
 
 
 def read_predictions(path: str | Path) -> dict[str, str]:
-    expected = 'one JSON object of {"question id": "answer"}'
+    """From {id: answer}, run_qa.py's {id: [{"text": ...}, ...]}, or rows of an id and a text."""
+    expected = '{"question id": "answer"}, or rows of id and answer'
 
     def once(pairs: list[tuple[str, Any]]) -> dict:
         for id, count in Counter(id for id, _ in pairs).items():
@@ -183,10 +183,16 @@ def read_predictions(path: str | Path) -> dict[str, str]:
                 raise ValueError(f"{path} has {count} predictions for the id {id!r}")
         return dict(pairs)
 
-    values = read_values(path, expected, once)
-    if len(values) != 1 or not isinstance(values[0], dict):
-        raise ValueError(f"{path} is not a predictions file; expected {expected}")
-    return {id: field(values[0], id, f"{path} (expected {expected})", str) for id in values[0]}
+    values, where = read_values(path, expected, once), f"{path} (expected {expected})"
+    if len(values) == 1 and isinstance(values[0], dict) and "id" not in renamed(values[0]):
+        best = {
+            id: v[0] if isinstance(v, list) and v else {"text": v} for id, v in values[0].items()
+        }
+    else:
+        best = once([(str(field(row, "id", where, str, int)), row) for row in map(renamed, values)])
+    return {
+        id: MARKER.sub("", field(row, "text", f"{where}: {id!r}", str)) for id, row in best.items()
+    }
 
 
 def same(one: str, other: str) -> bool:
@@ -196,7 +202,7 @@ def same(one: str, other: str) -> bool:
 def read_paraphrases(path: str, questions: list[Question]) -> tuple[dict[str, str], Notes]:
     """id -> paraphrase, for those of `questions` that the file really rewords."""
     rows, notes = {}, Notes(path)
-    for n, row in enumerate(read_values(path, PARAPHRASES), 1):
+    for n, row in enumerate(map(renamed, read_values(path, PARAPHRASES)), 1):
         where = f"{path} (expected {PARAPHRASES}): record {n}"
         if (id := str(field(row, "id", where, str, int))) in rows:
             raise ValueError(f"{path}: the id {id!r} is used twice")

@@ -1,12 +1,11 @@
-"""Time training and scoring, ours and Hugging Face's, on the same real batches.
+"""Time training, scoring or asking, ours and Hugging Face's, on the same real questions.
 
-docs/speed.md gives the method. The figures replace this machine's row in docs/speed.json, and
-scripts/report.py draws the page from that.
+docs/speed.md gives the method. The figures replace this machine's row in docs/speed.json.
 """
 
 import json
 import math
-import sys
+import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,145 +16,138 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-ROOT = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(ROOT))
+from reproduce import ROOT
 
+# isort: split
+import ask
 import train
 from bert import Layout
 from data import Batch, TrainingSet
-from plumbing import command, devices, downloads, models, writing
+from plumbing import command, devices, downloads, writing
 from plumbing.command import flag
+from plumbing.other_models import OtherReader
 
 SIDE = 4096  # of the square matrices that find the matrix rate
-Step = Callable[[Batch], Any]
 
 
 @dataclass
 class Settings:
-    model: str = flag(train.Settings.model, "a BERT's hub name or folder")
+    model: str = flag(train.Settings.model, "a hub name or folder; with --ask, a trained reader")
     train: str | None = flag(None, "SQuAD's training file (default: download it)")
     dev: str | None = flag(None, "SQuAD's dev file (default: download it)")
-    steps: int | None = flag(None, "timed steps (default: 200 on a GPU, 6 on a CPU)")
+    steps: int | None = flag(None, "timed batches (default: 200 on a GPU, 6 on a CPU)")
     device: str | None = flag(None, command.DEVICE_HELP)
     out: str = flag(str(ROOT / "docs/speed.json"), "the list of machines to update")
+    ask: bool = flag(False, "time ask.py against the pipeline; needs transformers 5.2")
 
 
-def take_turns(steps: list[Step], batches: list[Batch], warm: int) -> list[float]:
+def take_turns(steps: list[Callable], batches: list, warm: int) -> list[float]:
     """Each one's mean ms a batch. In turns, so that a machine that drifts slows all alike."""
-    timed = batches[warm:]
-    # A compiled rival may compile anew for a new range of sizes, so it meets both ends untimed.
-    ends = [pick(timed, key=lambda batch: batch.mask.numel()) for pick in (min, max)]
-    size = math.ceil(len(timed) / 10)
-    turns = [batches[:warm] + ends] + [timed[i : i + size] for i in range(0, len(timed), size)]
+    size = math.ceil(len(batches[warm:]) / 10)
+    turns = [batches[:warm]] + [batches[i : i + size] for i in range(warm, len(batches), size)]
     seconds = torch.zeros(len(turns), len(steps))
     for t, turn in enumerate(turns):
         for i, step in enumerate(steps):
             began = time.perf_counter()
-            [step(batch) for batch in turn][-1].cpu()  # the copy waits for a GPU to catch up
+            str([step(batch) for batch in turn][-1])  # to show it, a GPU must catch up
             seconds[t, i] = time.perf_counter() - began
-    return (1000 * seconds[1:].sum(dim=0) / len(timed)).tolist()
+    return (1000 * seconds[1:].sum(dim=0) / len(batches[warm:])).tolist()
 
 
-def ours(source: models.Source, device: torch.device, precision: str, job: str) -> Step:
-    s = train.Settings(debias="lm" if job == "pghc" else "none")
-    reader = models.place(source.reader(s.hc), device)
+def against_matrix(step: Callable, batches: list, warm: int, n: list[int], on: tuple) -> dict:
+    """A forward pass needs 2 FLOPs a weight and real token, and attention's. `n` are the rows."""
+    source, device, precision = on
+    c, D = source.config, source.config.hidden_size
+    flops = sum(2 * (4 * D * D + 2 * D * c.intermediate_size) * L + 4 * D * L * L for L in n)
+    a = torch.randn(SIDE, SIDE, device=device, dtype=devices.DTYPES[precision])
+    matrix_ms, ms = take_turns([lambda _: F.linear(a, a)[0], step], batches, warm)
+    rate, reached = 2 * SIDE**3 / matrix_ms, c.num_hidden_layers * flops / len(batches[warm:]) / ms
+    return {"Matrix rate, TFLOP/s": rate / 1e9, "Our share of it": reached / rate}
+
+
+def contestant(on: tuple, job: str, how: str = "none") -> Callable[[Batch], Any]:
+    """Ours with a remedy, or else transformers' model, with our step and all our settings."""
+    source, device, precision = on
+    s = train.Settings(debias=how if how in train.REMEDIES else "none")
+    reader: Any = devices.place(source.reader(s.hc), device)
     trainer = train.Trainer(s, reader, device, precision)
+    if how not in train.REMEDIES:
+        options = {"attn_implementation": "eager" if how == "eager attention" else "sdpa"}
+        net = transformers.AutoModelForQuestionAnswering.from_pretrained(source.folder, **options)
+        net.to(device, devices.DTYPES[precision if job == "Scoring" else "fp32"]).train()
+        forward: Any = torch.compile(net, dynamic=True) if how == "compiled" else net
+        reader = OtherReader(forward, source.config.type_vocab_size > 1)
+        trainer.parameters = list(net.parameters())
+        trainer.adam = torch.optim.AdamW(trainer.parameters, fused=True)
+
+        def loss(ids: Any, segments: Any, layout: Any, labels: Any, _: Any) -> tuple:
+            ce = F.cross_entropy(reader(ids, segments, layout)[0].mT, labels, reduction="none")
+            return ce.mean(dim=1), torch.zeros_like(ce[:, 0]), None
+
+        trainer.model = loss  # type: ignore[assignment]
 
     @torch.no_grad()
     def score(batch: Batch) -> torch.Tensor:
         b = devices.send(batch, device, s.max_length)
         with devices.autocast(device, precision):
-            return reader.eval()(b.ids, b.segments, Layout(b.mask, b.slots))[0].cpu()
+            return reader.eval()(b.ids, b.segments, Layout(b.mask, b.slots))[0].cpu()[0, 0, 0]
 
     return score if job == "Scoring" else lambda batch: trainer.step([batch], s.lr)
 
 
-def peer(source: models.Source, device: torch.device, precision: str, job: str, how: str) -> Step:
-    """It gets all of our settings that help."""
-    options = {"attn_implementation": "eager" if how == "eager attention" else "sdpa"}
-    net = transformers.AutoModelForQuestionAnswering.from_pretrained(source.folder, **options).to(
-        device
+def time_training(inputs: train.Inputs, on: tuple, warm: int, steps: int) -> tuple[dict, dict]:
+    """On the default run's own batches; and on evenly spaced ones of dev, sorted by length."""
+    encoder, k1 = inputs.encoder, TrainingSet(inputs.encoder, inputs.examples)
+    run = [k1.batch(train.draw(train.Settings(), k1, n)) for n in range(warm + steps)]
+    rows = sorted(TrainingSet(encoder, encoder.examples(inputs.dev)).windows, key=encoder.length)
+    firsts = torch.linspace(0, len(rows), 2 * steps + 1)[1::2].int().tolist()
+    dev = [encoder.batch(rows[i : i + 24]) for i in firsts[::-1][:1] * warm + firsts]
+    n = [int(row.sum()) for batch in run[warm:] for row in batch.mask]
+    facts = against_matrix(contestant(on, "Training"), run, warm, 3 * n, on)  # backward is twice
+    facts["Share of padding"] = 1 - sum(n) / sum(batch.mask.numel() for batch in run[warm:])
+    (facts["An lm + PGHC step, ms"],) = take_turns([contestant(on, "Training", "lm")], run, warm)
+    rivals = {}
+    for job, batches in ("Training", run), ("Scoring", dev):
+        for how in "SDPA", "eager attention", "compiled":
+            try:
+                both = [contestant(on, job, how), contestant(on, job)]
+                rivals[f"{job}, {how}"] = take_turns(both, batches, warm)
+            except RuntimeError as error:  # no compiler, or too little memory
+                print(f"{job}, {how} is left out: {error}")
+    return rivals, facts
+
+
+def time_asking(inputs: train.Inputs, on: tuple, warm: int, steps: int) -> tuple[dict, dict]:
+    """On batches of 32 dev questions, drawn at random."""
+    source, device, precision = on
+    ours, dtype = ask.load(source.folder, str(device)), devices.DTYPES[precision]
+    old = transformers.pipeline(
+        "question-answering", str(source.folder), device=device, dtype=dtype
     )
-    mode = {"compiled": "default", "CUDA graphs": "reduce-overhead"}.get(how)
-    forward = torch.compile(net, dynamic=True, mode=mode) if mode else net
-    if job == "Scoring":
-        net.to(devices.DTYPES[precision]).requires_grad_(False)  # no casts: faster than autocast
-    adam = torch.optim.AdamW(net.train(job == "Training").parameters(), 3e-5, fused=True)
-    scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
-
-    def step(batch: Batch) -> torch.Tensor:
-        b = batch.to(device)
-        extra = -b.mask.shape[1] % 64 if how == "CUDA graphs" else 0  # they need few shapes
-        inputs = [F.pad(grid, (0, extra)) for grid in (b.ids, b.mask.long(), b.segments)]
-        if job == "Scoring":
-            return torch.stack(forward(*inputs)[:2]).cpu()
-        start, end = b.labels.T.contiguous()
-        with devices.autocast(device, precision):
-            loss = forward(*inputs, start_positions=start, end_positions=end).loss
-        scaler.scale(loss).backward()
-        scaler.unscale_(adam)
-        torch.nn.utils.clip_grad_norm_(net.parameters(), 1.0)
-        scaler.step(adam)
-        scaler.update()
-        adam.zero_grad()
-        return loss.detach()
-
-    return step
-
-
-def peak_gb(device: torch.device) -> float:
-    """What the GPU's allocator held, or this process's resident memory where Linux tells it."""
-    if device.type == "cuda" or sys.platform != "linux":
-        return torch.cuda.max_memory_reserved() / 1e9 or math.nan
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e9
+    drawn = random.Random(0).sample(inputs.dev, 32 * (1 + steps))
+    asked = [{"question": q.text, "context": q.context} for q in drawn]
+    files = [asked[i : i + 32] for i in range(0, len(asked), 32)]
+    rivals = {"Pipeline, one at a time": take_turns([old, ours], files, 1)}
+    rivals["Pipeline, batches of 8"] = take_turns([lambda x: old(x, batch_size=8), ours], files, 1)
+    rivals["Pipeline, a single question"] = take_turns([old, ours], asked[:64], 2)
+    encoder = ours.encoder
+    n = [encoder.length(w) for e in encoder.examples(drawn[32:]) for w in encoder.windows(e)]
+    pairs = zip(old(asked), ours(asked, max_answer_len=15), strict=True)
+    same = [a["answer"] == b["answer"] for a, b in pairs]
+    return rivals, against_matrix(ours, files, 1, n, on) | {"Same answers": sum(same) / len(same)}
 
 
 def main(s: Settings) -> None:
-    writing.check_output(Path(s.out), '"matrix_share"', "--out")
+    writing.check_output(Path(s.out), '"rivals"', "--out")
     device, precision = devices.prepare(s.device, None)
-    gpu = device.type == "cuda"
-    warm, steps = 100 if gpu else 2, s.steps or (200 if gpu else 6)
-    default = train.Settings(
-        "k1", "lm", model=s.model, train=s.train, dev=s.dev or str(downloads.squad("dev"))
-    )
-    _, examples, dev, source, encoder, *_ = train.read_inputs(default)
-    k1, on = TrainingSet(encoder, examples), (source, device, precision)
-
-    # The default run's own batches, in its order; and evenly spaced ones of dev, sorted by length.
-    run = [train.draw(default, k1, n) for n in range(len(k1.windows) // 6 + warm + steps)]
-    rows = sorted(TrainingSet(encoder, encoder.examples(dev)).windows, key=encoder.length)
-    firsts = torch.linspace(0, len(rows), 2 * steps + 1)[1::2].int().tolist()
-    batches = {"Training": [k1.batch(windows) for windows in run[: warm + steps]]}
-    batches["Scoring"] = [encoder.batch(rows[i : i + 24]) for i in firsts[:1] * warm + firsts]
-    n = torch.cat([batch.mask.sum(dim=1) for batch in batches["Training"][warm:]]).double()
-    padding = 1 - float(n.sum()) / sum(batch.mask.numel() for batch in batches["Training"][warm:])
+    warm, steps = (100, 200) if device.type == "cuda" else (2, 6)
+    dev = s.dev or str(downloads.squad("dev"))
+    inputs = train.read_inputs(train.Settings("k1", "lm", model=s.model, train=s.train, dev=dev))
     row = devices.environment(device)
-    row |= {"model": s.model, "precision": precision, "steps": steps}
+    row |= {"model": s.model, "precision": precision}
     row["versions"]["transformers"] = transformers.__version__
-
-    # PGHC comes first, so that the peak of memory is its own. It meets the run's largest batch.
-    step = ours(*on, "pghc")
-    row["pghc_ms"] = take_turns([step], batches["Training"], warm)[0]
-    step(k1.batch(max(run, key=lambda windows: sum(map(encoder.length, windows)))))
-    row |= {"pghc_gb": peak_gb(device), "padding": padding, "rivals": {}}
-
-    # The arithmetic that a plain step needs: 6 FLOPs a weight and real token, and attention.
-    c, D = source.config, source.config.hidden_size
-    flops = 6 * (4 * D * D + 2 * D * c.intermediate_size) * n + 12 * D * n**2
-    row["plain_tflop"] = c.num_hidden_layers * float(flops.sum()) / steps / 1e12
-    a = torch.randn(SIDE, SIDE, device=device, dtype=devices.DTYPES[precision])
-    both = [lambda _: [F.linear(a, a)[0] for _ in range(10)][-1], ours(*on, "Training")]
-    matrix_ms, plain_ms = take_turns(both, batches["Training"], warm)
-    row["matrix_tflops"] = 10 * 2 * SIDE**3 / matrix_ms / 1e9
-    row["matrix_share"] = 1000 * row["plain_tflop"] / plain_ms / row["matrix_tflops"]
-
-    for job, more in ("Training", ["CUDA graphs" if gpu else "eager attention"]), ("Scoring", []):
-        for how in "SDPA", "compiled", *more:
-            try:
-                both = [peer(*on, job, how), ours(*on, job)]
-                row["rivals"][f"{job}, {how}"] = take_turns(both, batches[job], warm)
-            except RuntimeError as error:  # no compiler, or too little memory
-                print(f"{job}, {how} is left out: {error}", file=sys.stderr)
+    contest, on = time_asking if s.ask else time_training, (inputs.source, device, precision)
+    row["rivals"], row["facts"] = contest(inputs, on, warm, s.steps or steps)
     earlier = json.loads(Path(s.out).read_bytes()) if Path(s.out).exists() else []
     others = [r for r in earlier if (r["hardware"], r["model"]) != (row["hardware"], s.model)]
     writing.write_json(Path(s.out), [*others, row])

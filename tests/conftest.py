@@ -15,7 +15,7 @@ from transformers import BertConfig, BertForQuestionAnswering, BertModel
 import demo
 import paraphrase
 import train
-from plumbing import models
+from plumbing import devices, models
 from plumbing.questions import read_questions
 
 ROOT = Path(__file__).parent.parent
@@ -117,7 +117,7 @@ def trainer(model, device=CPU, precision="fp32", quick=True, **changes):
     s = train.Settings(**changes, paraphrases="x" if paired else None)
     reader = models.Source(model).reader(s.hc)
     kind = paraphrase.PairedTrainer if paired else train.Trainer
-    return kind(s, models.place(reader, device) if quick else reader, device, precision)
+    return kind(s, devices.place(reader, device) if quick else reader, device, precision)
 
 
 def paired(encoder, windows, reworded, prior=None):

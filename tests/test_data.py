@@ -13,6 +13,7 @@ import data
 import evaluate
 from data import Question
 from plumbing.questions import read_questions
+from plumbing.reading import read_values
 
 
 def example(encoder, context, answer, question="who?"):
@@ -39,6 +40,31 @@ def words(encoder, ids):
         ["Ο Γ. Παπαδάκης ήρθε. ", "Έφυγε."],
         ["Il dit : « Oui. » ", "Ada part."],
         ["ეს არის DNA. ", "ის კარგია."],
+        [
+            "The lid is loose.",
+            "It boils.",
+            "I use java.util.List and ASP.NET at example.org. ",
+            "Ok.",
+        ],
+        ["It opened.[note 1] ", "It shut.[3]:19 ", "Otto (r. 996) came (in 2 parts. ", "He left."],
+        ["<P> It opened in 1800 . </P> ", "<P> It shut . </P>"],
+        [
+            "# Kettle\n",
+            "Two sizes\n\n",
+            "- holds a litre\n",
+            "- steel body\n",
+            "1. fill it\n",
+            "2. Wait",
+        ],
+        ["ada: is it on\r\n", "bob: yes it is on and it has been on all day long\r\n", "ada: good"],
+        ["Steel body\n", "Lid opens at a touch\n", "Cord winds in"],
+        [
+            "The old mill by the river was built for the town by\n"
+            "Ada Voss, who came to the valley from the north with\nBruno. ",
+            "It stands.",
+        ],
+        ["Oxygen gas (O\n2) and CO\n2 are in it. ", "So is water."],
+        ["Он жил в 1990 гг. ", "Музей им. Ветрова открыт. ", "Да."],
         ["Նա եկավ։ ", "وہ آیا۔ ", "သူလာတယ်။ ", "ᱟᱢ᱾ ", "End."],
     ],
 )
@@ -63,7 +89,11 @@ def test_text_without_sentence_marks_is_in_no_sentence(tmp_path, context):
     row = {"question": "?", "context": context, "answers": answers}
     questions, notes = read_questions(write_lines(tmp_path / "x", [row]))
     m = evaluate.score(questions, ["1721"], [0])
-    assert (m["f1"], m["by_sentence"]["1"]["count"], notes) == (100, 0, {"no_sentences": 1})
+    assert (m["f1"], m["by_sentence"]["1"]["count"], notes) == (
+        100,
+        0,
+        {"no_id": 1, "no_sentences": 1},
+    )
     assert data.select(questions, "k1", 1.0, 0) == []
 
 
@@ -312,3 +342,19 @@ def test_rivals_come_from_before_and_after(encoder):
         "david",
         ".",
     }
+
+
+@pytest.mark.parametrize("name", ["glued-sentences", "short-forms", "inside-a-word"])
+def test_each_answer_is_in_its_right_sentence(name):
+    questions = read_questions(INPUTS / f"{name}.jsonl")[0]
+    right = [str(row["right_sentence"]) for row in read_values(INPUTS / f"{name}.jsonl", "")]
+    assert data.buckets(questions, [q.spans[0][0] for q in questions]) == right
+
+
+def test_sentences_of_any_text_start_in_order_and_within_it():
+    rng = random.Random(0)
+    pieces = [*"Aa.!(): \n\r#-1。कि", "It ", "[1]", "</P>", "им"]
+    for _ in range(3000):
+        text = "".join(rng.choices(pieces, k=rng.randrange(1, 20)))
+        starts = data.sentence_starts(text)
+        assert starts[0] == 0 and all(a < b for a, b in pairwise([*starts, len(text)]))

@@ -56,7 +56,7 @@ def test_imports_point_one_way():
     floors += ["paraphrase plot demo"]
     floor = {name: i for i, names in enumerate(floors) for name in names.split()}
     graph = {}
-    for file in [*ROOT.glob("*.py"), *ROOT.glob("plumbing/*.py")]:
+    for file in {*ROOT.glob("*.py"), *ROOT.glob("plumbing/*.py")} - {ROOT / "setup.py"}:
         me = ".".join(file.relative_to(ROOT).with_suffix("").parts)
         graph[me] = set()
         for node in ast.walk(ast.parse(file.read_text("utf-8"))):
@@ -147,7 +147,8 @@ def test_reproduce_chooses_on_held_out_articles_and_skips_what_is_done(
     assert found == [(10, 0, False), (10, 1, False), (10, 2, False), (9, 0, False)]
     assert rows[-1]["sha256"]["dev"] != rows[0]["sha256"]["dev"]
     monkeypatch.setattr(report, "RECORDS", reproduce.recorded("mine.jsonl"))
-    assert re.search(r"\| lm \| .* ± .* \(3\) \| 72.36 / 80.97", report.table("headline"))
+    mean = sum(row["f1"] for row in rows[:3]) / 3
+    assert re.search(rf"\| lm \| .* / {mean:.2f} ± .* \(3\) \|\n$", report.table(".*,lm; F1="))
 
 
 def test_every_recorded_run_is_what_its_name_means_today():
@@ -218,11 +219,13 @@ def test_the_benchmark_runs(model, made_up, tmp_path, monkeypatch):
     monkeypatch.setattr(benchmark, "SIDE", 64)
     monkeypatch.setattr(torch, "compile", Mock(side_effect=RuntimeError("no compiler")))
     out, file = tmp_path / "speed.json", str(tmp_path / "train")
-    out.write_text('[{"hardware": "another", "model": "m", "matrix_share": 1}]')
+    out.write_text('[{"hardware": "another", "model": "m", "rivals": {}}]')
     benchmark.main(benchmark.Settings(model, file, file, 2, "cpu", str(out)))
     kept, row = json.loads(out.read_bytes())
     assert kept["hardware"] == "another"
-    assert list(row["rivals"]) == ["Training, SDPA", "Training, eager attention", "Scoring, SDPA"]
+    assert list(row["rivals"]) == [
+        f"{job}, {how}" for job in ("Training", "Scoring") for how in ("SDPA", "eager attention")
+    ]
     theirs, ours = row["rivals"]["Training, eager attention"]
     ratio = theirs / ours
     assert re.search(rf"eager attention \|.*\| {ratio:.2f} \|", report.speed(row))
@@ -233,7 +236,7 @@ def test_the_tables_are_those_of_the_recorded_runs():
         assert page.read_text("utf-8") == text, "run scripts/report.py"
 
 
-def test_the_wheel_keeps_its_modules_private(tmp_path):
+def test_the_wheel_is_one_package_that_takes_nobodys_names(qa_model, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     source.mkdir()
     for file in [
@@ -245,18 +248,21 @@ def test_the_wheel_keeps_its_modules_private(tmp_path):
     build = "from setuptools import build_meta; build_meta.build_wheel('..')"
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site)
-    assert [p.name for p in site.iterdir() if p.suffix != ".dist-info"] == ["_pghc"]
-    assert "pghc = _pghc.plumbing:main" in next(site.glob("*/entry_points.txt")).read_text()
+    assert [p.name for p in site.iterdir() if p.suffix != ".dist-info"] == ["pghc"]
+    assert "pghc = pghc.plumbing:main" in next(site.glob("*/entry_points.txt")).read_text()
     (tmp_path / "data.py").write_text("raise SystemExit('the user has a data.py too')")
-    (tmp_path / "p").write_text('{"a": "1721"}')
-    line = [
-        sys.executable,
-        "-c",
-        "from _pghc.plumbing import main; main()",
-        "evaluate",
-        "--json",
-    ]
-    line += ["--predictions", "p", "--dev", INPUTS / "clean.json"]
+    code = f"""
+import sys
+from pghc import symmetric_kl, audit, demo, plot
+from pghc.ask import load
+from pghc.plumbing import main
+assert load({qa_model!r})(question="Who?", context="Rome")["answer"] == "Rome"
+main()
+assert not {{"bert", "evaluate", "plumbing", "sentences", "transformers"}} & sys.modules.keys()
+"""
+    clean = INPUTS / "clean.json"
+    line = [sys.executable, "-c", code, "evaluate", "--run", qa_model, "--dev", clean]
     env = os.environ | {"PYTHONPATH": str(site)}
-    done = subprocess.run(line, cwd=tmp_path, env=env, capture_output=True)
-    assert json.loads(done.stdout)["by_sentence"]["1"]["f1"] == 100
+    options = dict(cwd=tmp_path, env=env, capture_output=True, text=True)
+    done = subprocess.run([*line, "--paraphrased", clean], **options)
+    assert done.returncode == 0 and "3 pairs" in done.stdout, done.stderr

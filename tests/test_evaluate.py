@@ -146,7 +146,7 @@ def test_one_question_under_two_ids_is_scored_twice(tmp_path):
 
 @pytest.mark.parametrize(
     "predictions, message",
-    [({"z": "x"}, "answers none"), ({"a": 1}, "'a' should be str"), ([], "not a")],
+    [({"z": "x"}, "answers none"), ({"a": 1}, "'a': 'text' should be str"), ([], "answers none")],
 )
 def test_wrong_predictions_files(tmp_path, predictions, message):
     with pytest.raises(ValueError, match=message):

@@ -5,7 +5,6 @@ import os
 import random
 import statistics
 from collections import Counter
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -19,7 +18,7 @@ import bert
 import demo
 import evaluate
 from bert import Attention, Layout
-from plumbing import cpu_speed, devices
+from plumbing import devices
 from plumbing.command import parse
 
 PRIOR = np.array([[0.7, 0.3, 0]] * 2)
@@ -29,7 +28,7 @@ gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 def test_the_cpu_gets_the_faster_dropout(model):
     found = [type(m) for m in trainer(model).model.modules() if isinstance(m, torch.nn.Dropout)]
-    assert found == [cpu_speed.CpuDropout] * 5
+    assert found == [devices.CpuDropout] * 5
 
 
 def test_a_copy_of_a_reader_is_its_own(model, encoder, windows):
@@ -42,8 +41,9 @@ def test_a_copy_of_a_reader_is_its_own(model, encoder, windows):
 @pytest.mark.parametrize("script", [evaluate, audit, ask])
 def test_every_command_keeps_few_kernels(script, qa_model, made_up, monkeypatch):
     monkeypatch.delenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY", raising=False)
+    monkeypatch.setattr(devices, "best_precision", lambda _: "fp32")
     line = [qa_model, "?", "Ada."] if script is ask else ["--run", qa_model, "--dev", made_up]
-    script.main(parse(script.Settings, "", line + ["--fp32"] * (script is not ask)))
+    script.main(parse(script.Settings, "", line))
     assert os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] == "0"
 
 
@@ -99,25 +99,12 @@ def test_a_run_in_bf16_keeps_the_kernels_of_one_pass_and_forgets_older_ones(base
 def test_dropout_has_the_right_rate_scale_and_gradient():
     torch.manual_seed(0)
     x = torch.ones(333, 1001, requires_grad=True)
-    y = cpu_speed.Dropout.apply(x, 0.1)
+    y = devices.CpuDropout(0.1)(x)
     y.sum().backward()
     assert y.unique().tolist() == pytest.approx([0, 1 / 0.9], rel=1e-4)
     for lane in range(4):  # the four parts of one 64-bit draw
         assert (y.flatten()[lane::4] == 0).float().mean() == pytest.approx(0.1, abs=0.004)
-    assert torch.equal(x.grad, y) and not torch.equal(y, cpu_speed.Dropout.apply(x, 0.1))
-
-
-def test_forgetful_attention_makes_its_weights_again_and_changes_no_bit(monkeypatch):
-    attention, forgetful, found = Attention(2, 0.3), Attention(2, 0.3), []
-    attention.dropout = cpu_speed.CpuDropout(0.3)
-    cpu_speed.speed_up(forgetful)
-    qkv, layout = torch.randn(9, 24, requires_grad=True), Layout(torch.ones(1, 9, dtype=torch.bool))
-    monkeypatch.setattr(cpu_speed, "apply_mask", spy := Mock(wraps=cpu_speed.apply_mask))
-    for forward in attention, forgetful:
-        torch.manual_seed(0)
-        found.append(torch.autograd.grad(forward(qkv, layout).square().sum(), qkv))
-    assert_close(*found, atol=0, rtol=0)
-    assert spy.call_count == 2 + 3  # forward and back; and once more where it was not kept
+    assert torch.equal(x.grad, y) and not torch.equal(y, devices.CpuDropout(0.1)(x))
 
 
 @pytest.mark.parametrize("all_rows", [False, True])

@@ -1,5 +1,6 @@
 """Files as people really save them, and the download."""
 
+import csv
 import gzip
 import hashlib
 import json
@@ -14,9 +15,10 @@ import pytest
 from conftest import INPUTS, write_lines
 
 import data
+import evaluate
 from plumbing import downloads
 from plumbing.notes import NOTES
-from plumbing.questions import nearest, read_questions
+from plumbing.questions import nearest, read_predictions, read_questions
 from plumbing.reading import read_values
 
 CLEAN = read_questions(INPUTS / "clean.json")[0]
@@ -86,7 +88,7 @@ def test_parquet_is_limited_by_what_it_expands_to(tmp_path, monkeypatch):
 
 
 def test_parquet_columns_that_are_never_used_are_never_read(tmp_path):
-    paragraphs = read_values(INPUTS / "list-of-paragraphs.json", "")[0]
+    paragraphs = read_values(INPUTS / "list-of-paragraphs.json", "")
     far_future = pyarrow.array([2**62] * len(paragraphs), pyarrow.timestamp("us"))
     rows = pyarrow.Table.from_pylist(paragraphs).append_column("made", far_future)
     pyarrow.parquet.write_table(rows, tmp_path / "x")
@@ -146,7 +148,7 @@ def test_shifted_offsets_move_to_the_nearest_occurrence(capsys):
 
 
 def test_a_no_break_space_is_a_space():
-    assert nearest("by Ilse\xa0Brandt", "Ilse Brandt", 0) == 3
+    assert nearest("by Ilse\xa0Brandt", "Ilse Brandt", 0) == (3, 14)
 
 
 def test_spaces_around_an_answer_are_not_part_of_it(tmp_path):
@@ -181,15 +183,18 @@ def test_what_is_left_out_is_counted(run, tmp_path, capsys, name, kind, id, trai
         ((INPUTS / "truncated.json").read_bytes(), "line 12, column 20"),
         (b"PAR1\x15\x04\x15\xe0\xff", "damaged Parquet"),
         ('{"a": "é"}'.encode("cp1252"), "not UTF-8"),
-        (b"id,context,question\n1,a,b\n", "expected SQuAD JSON"),
+        (b"My questions\nid,context,question\n1,a,b\n", "begins with its header"),
+        (b"context,question\nAda, who left,Who?\n", "row 2 has more cells"),
+        (b"PK\x03\x04\xff", "xlsx.*save it as"),
+        ((INPUTS / "pandas.json").read_bytes(), "pandas.*orient="),
         (b'{"header": {"dataset": "SQuAD"}}\n{"context": "a", "qas": []}', "no question"),
         (b'{"a": "1721", "b": "Ilse"}', "expected SQuAD JSON"),
         (b"", "no question"),
         (b"[" * 200_000, "nested too deeply"),
         (gzip.compress(b"{}" * 999)[:-12], "damaged gzip"),
-        (b'{"data": [{"title": "t"}]}', "article 1 has no 'paragraphs'"),
+        (b'{"data": [{"title": "t"}]}', "data 1 is not a question"),
     ],
-    ids=range(11),
+    ids=range(14),
 )
 def test_other_files_are_refused_with_the_reason(tmp_path, raw, message):
     (tmp_path / "theirs").write_bytes(raw)
@@ -207,7 +212,6 @@ def test_other_files_are_refused_with_the_reason(tmp_path, raw, message):
         ({"answers": [{"text": "cd"}]}, "answer_start"),
         ({"answers": [{"text": "cd", "answer_start": "3.5"}]}, "answer_start"),
         ({"answers": {"text": ["cd"], "answer_start": []}}, "answer_start"),
-        ({"is_impossible": "false"}, "is_impossible"),
     ],
 )
 def test_a_bad_field_names_the_file_and_the_question(tmp_path, change, key):
@@ -256,3 +260,82 @@ def test_a_cut_download_is_not_called_a_wrong_checksum(server, monkeypatch):
     with pytest.raises(OSError, match="could not download") as caught:
         downloads.squad("dev")
     assert "checksum" not in str(caught.value)
+
+
+BASE = read_questions(INPUTS / "base.jsonl")[0]
+
+
+@pytest.mark.parametrize("name", ["answer-columns.jsonl", "sheet.csv", "mrqa-hub.jsonl"])
+def test_flat_columns_a_spreadsheet_and_the_hubs_mrqa(name):
+    questions, notes = read_questions(INPUTS / name)
+    assert [q[1:] for q in questions] == [q[1:] for q in BASE] and not notes
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_a_sheet_as_people_save_it(tmp_path, delimiter):
+    context = 'Ada; "the elder",\nbuilt it.' + " It is old." * 20_000
+    rows = [["ID", "Context", "Question ", "Answer Text", "Answer Start", "Is Impossible"]]
+    rows += [
+        ["a", context, "Who?", "Ada", "0.0", "FALSE"],
+        [""] * 6,
+        ["b", context, "Why?", "", ""],
+    ]
+    rows.append(["Total", "", "", "", "0"])
+    with open(tmp_path / "x", "w", newline="", encoding="utf-8-sig") as file:
+        csv.writer(file, delimiter=delimiter).writerows(rows)
+    expected = [("a", "Who?", context, ["Ada"], [(0, 3)]), ("b", "Why?", context, [], [])]
+    assert read_questions(tmp_path / "x") == (expected, {"unanswerable": 1})
+
+
+def test_the_hubs_mrqa_as_parquet(tmp_path):
+    rows = pyarrow.Table.from_pylist(read_values(INPUTS / "mrqa-hub.jsonl", ""))
+    pyarrow.parquet.write_table(rows, tmp_path / "x")
+    assert read_questions(tmp_path / "x") == read_questions(INPUTS / "mrqa-hub.jsonl")
+
+
+def test_rows_of_one_question_are_its_several_answers():
+    questions, notes = read_questions(INPUTS / "row-per-annotator.jsonl")
+    assert len(questions) == 4 and not notes
+    assert questions[1][3:] == (["Gull Point", "to Gull Point"], [(45, 55), (42, 55)])
+
+
+def test_a_marker_word_is_no_answer_and_no_part_of_the_context(tmp_path):
+    questions, notes = read_questions(INPUTS / "no-answer-marker.json")
+    assert (len(questions), notes) == (16, {"unanswerable": 12})
+    assert {q.context for q in questions} == {BASE[0].context}
+    (tmp_path / "p").write_text('{"a": "ANSWERNOTFOUND", "b": "NASA"}')
+    assert read_predictions(tmp_path / "p") == {"a": "", "b": "NASA"}
+
+
+@pytest.mark.parametrize(
+    "predictions, dev",
+    [
+        *[(name, name) for name in ("question-id", "mrqa-id-and-qid", "spaced-answers")],
+        *[(name, "base") for name in ("lower-case", "nbest", "metric-list")],
+    ],
+)
+def test_perfect_predictions_score_100_and_are_placed(predictions, dev):
+    questions = read_questions(INPUTS / f"{dev}.jsonl")[0]
+    m, notes = evaluate.score_file(INPUTS / f"{predictions}-predictions.json", questions)
+    assert m["exact_match"] == 100 and not notes and all(q.spans for q in questions)
+    for row in m["by_sentence"].values():
+        assert row["predicted_share"] == 100 * row["count"] / len(questions)
+
+
+def test_made_up_ids_are_counted():
+    assert read_questions(INPUTS / "no-ids.json")[1] == {"no_id": 3}
+
+
+@pytest.mark.parametrize(
+    "context, text, start, found",
+    [
+        ("often ten", "ten", 2, 2),  # it is where it was said to be
+        ("often ten", "ten", 1, 6),
+        ("often", "ten", 0, 2),
+        ("The mill, the mill", "the mill", 1, 0),  # lower-cased text says nothing of case
+        ("us and US", "US", 1, 7),
+        ("北京和上海。上海", "上海", 2, 3),  # these have no spaces to tell words by
+    ],
+)
+def test_where_an_answer_is_found(context, text, start, found):
+    assert nearest(context, text, start) == (found, found + len(text))
