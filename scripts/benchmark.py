@@ -125,16 +125,26 @@ def time_asking(inputs: train.Inputs, on: tuple, warm: int, steps: int) -> tuple
         "question-answering", str(source.folder), device=device, dtype=dtype
     )
     drawn = random.Random(0).sample(inputs.dev, 32 * (1 + steps))
-    asked = [{"question": q.text, "context": q.context} for q in drawn]
-    files = [asked[i : i + 32] for i in range(0, len(asked), 32)]
-    rivals = {"Pipeline, one at a time": take_turns([old, ours], files, 1)}
-    rivals["Pipeline, batches of 8"] = take_turns([lambda x: old(x, batch_size=8), ours], files, 1)
-    rivals["Pipeline, a single question"] = take_turns([old, ours], asked[:64], 2)
+    files = [drawn[i : i + 32] for i in range(0, len(drawn), 32)]
+
+    def asking(reader: Callable, **options: int) -> Callable:
+        return lambda qs: reader(
+            question=[q.text for q in qs], context=[q.context for q in qs], **options
+        )
+
+    rivals = {
+        f"Pipeline, batch_size={n}": take_turns([asking(old, batch_size=n), asking(ours)], files, 1)
+        for n in (1, 8)
+    }
+    singles = [[q] for q in drawn[:64]]
+    rivals["Pipeline, a single question"] = take_turns([asking(old), asking(ours)], singles, 2)
     encoder = ours.encoder
     n = [encoder.length(w) for e in encoder.examples(drawn[32:]) for w in encoder.windows(e)]
-    pairs = zip(old(asked), ours(asked, max_answer_len=15), strict=True)
+    pairs = zip(asking(old)(drawn), asking(ours, max_answer_len=15)(drawn), strict=True)
     same = [a["answer"] == b["answer"] for a, b in pairs]
-    return rivals, against_matrix(ours, files, 1, n, on) | {"Same answers": sum(same) / len(same)}
+    return rivals, against_matrix(asking(ours), files, 1, n, on) | {
+        "Same answers": sum(same) / len(same)
+    }
 
 
 def main(s: Settings) -> None:
