@@ -30,16 +30,17 @@ from tokenizers import Encoding
 from tqdm import tqdm
 
 import evaluate
-from data import Encoder, Question
+from data import Encoder, Passage, Question
 from evaluate import Answer
 from plumbing import command, devices, downloads, models
 from plumbing.command import flag
 from plumbing.notes import Notes, printable
 from plumbing.questions import read_questions
-from plumbing.reading import decode, field
+from plumbing.reading import decode, field, read_json
 from scorer import mostly_unspaced
 from sentences import is_unmarked, sentence_starts
 
+THEIR_WINDOW = 384  # tokens. Most readers were trained on no more, and are worse beyond them.
 OVERLAP = 128  # tokens that one window shares with the next
 AT_ONCE = 200_000  # characters of context, over the questions that are read together
 
@@ -48,6 +49,15 @@ AT_ONCE = 200_000  # characters of context, over the questions that are read tog
 
 class Asking(Encoder):
     """An Encoder for answering, which need not cut text just as training did."""
+
+    recent: dict[str, Passage] = {}
+
+    def passages(self, contexts: list[str], movable: bool = False) -> dict[str, Passage]:
+        """A long document is asked about again and again, and need be tokenized only once."""
+        passages = self.recent
+        if not passages.keys() >= set(contexts):
+            passages = self.recent = super().passages(contexts)
+        return passages
 
     def stride(self, room: int) -> int:
         """Training shows each token four times. An answer only has to be whole in one window."""
@@ -164,14 +174,20 @@ def as_questions(question: Any, context: Any) -> list[Question]:
     return questions
 
 
+def open_reader(name: str, device: torch.device, precision: str) -> Asker:
+    reader, encoder = models.load_trained(name, device, precision)
+    if "pghc" not in read_json(downloads.locate(name) / "config.json"):  # it is no run of ours
+        encoder.max_length = min(encoder.max_length, THEIR_WINDOW)
+    return Asker(reader, Asking(**vars(encoder)), precision)
+
+
 def load(name: str | Path, device: str | None = None, fp32: bool = False) -> Asker:
     """A run folder, or any extractive reader's folder or hub name."""
     where = devices.pick_device(device)
     precision = "fp32" if fp32 else devices.best_precision(where)
     # A model is built from random weights first. That must not use up the caller's random numbers.
     with downloads.quietly(), torch.random.fork_rng(devices=[]):
-        reader, encoder = models.load_trained(str(name), where, precision)
-    return Asker(reader, Asking(**vars(encoder)), precision)
+        return open_reader(str(name), where, precision)
 
 
 # ---- The command ----
@@ -229,8 +245,7 @@ def main(s: Settings) -> None:
             raise ValueError("the text is empty")
         questions = as_questions(s.question, text)
     device, precision = devices.prepare(s.device, None)
-    reader, encoder = models.load_trained(s.run, device, precision)
-    asker = Asker(reader, Asking(**vars(encoder)), precision)
+    asker = open_reader(s.run, device, precision)
     if s.questions:
         answer_file(asker, questions, notes)
     else:

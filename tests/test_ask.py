@@ -137,3 +137,15 @@ def test_the_installed_name_works_in_a_clone_too():
     from pghc.ask import load
 
     assert load.__code__ == ask.load.__code__
+
+
+def test_a_run_is_asked_in_its_own_windows_and_another_reader_in_the_pipelines(run, base, qa_model):
+    run(max_length=500)
+    assert [ask.load(name).encoder.max_length for name in (base["out"], qa_model)] == [500, 384]
+
+
+def test_a_document_is_tokenized_once_for_all_its_questions(asker, monkeypatch):
+    monkeypatch.setattr(ask, "AT_ONCE", 1)
+    reader = asker({"rome": 1})
+    one, two = (answer.example for _, answer in reader.read(ask.as_questions(["a", "b"], "Rome")))
+    assert one.passage is two.passage
