@@ -20,9 +20,10 @@ def advice(file: str, model: str) -> list[str]:
     out = next(name for n in count(1) if not Path(name := f"runs/mended-{n}").exists())
     line = ["--train", file, "--debias", "lineup", "--out", out]
     if model:
-        if models.kind_of(model) not in models.KINDS:
+        try:
+            source = models.Source(model)
+        except ValueError:
             return []
-        source = models.Source(model)
         line += ["--model", model, "--max-length", str(source.own["max_length"])]
         line += ["--hc"] * source.has_hc + ["--context-first"] * source.own.get("context_first", 0)
     compared = ["--dev", f"{out}/{HELD_OUT}", "--run", *filter(None, [model, out])]

@@ -71,7 +71,7 @@ def parse(settings: type, description: str | None, argv: list[str] | None = None
             parser.add_argument(f.name, **options)
         else:
             parser.add_argument("--" + f.name.replace("_", "-"), default=f.default, **options)
-    return settings(**vars(parser.parse_args(argv)))
+    return settings(**vars(parser.parse_intermixed_args(argv)))
 
 
 def run(main: Callable[[Any], object], settings: type, about: str | None, **instead: str) -> None:

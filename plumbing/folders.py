@@ -7,6 +7,7 @@ claimed       training                      trained                  finished
 import hashlib
 import json
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,7 +21,7 @@ from plumbing.models import FORMAT_VERSION, WEIGHTS, check_version
 from plumbing.notes import say
 from plumbing.reading import digest, field, read_json
 from plumbing.run import CHECKPOINT, TRAINING
-from plumbing.writing import check_output, clear_scratch, lock, write_json
+from plumbing.writing import SCRATCH, check_output, lock, write_json
 
 METRICS = "metrics.json"
 HELD_OUT = "held-out.json"
@@ -112,7 +113,8 @@ class Folder:
         """Keep other processes out, and refuse to go on with any run but this one."""
         with lock(self.path / ".lock", f"another process is training in {self.path}"):
             check_folder(self.path)  # again, in case that other process has just finished
-            clear_scratch(self.path)
+            for scratch in self.path.glob(f"{SCRATCH}*"):  # what killed writes left behind
+                shutil.rmtree(scratch, ignore_errors=True)
             old, new = stopped_run(self.path).get("identity", self.identity), self.identity
             if differ := [key for key in new | old if old.get(key) != new.get(key)]:
                 changes = "; ".join(f"{k} was {old.get(k)}, now {new.get(k)}" for k in differ)
@@ -148,7 +150,8 @@ class Folder:
 def group_by_setting(runs: list[str]) -> dict[str, list[str]]:
     """A name for each setting -> its seeds. Any other model stands alone, under its own name."""
     distinct = {os.path.realpath(run): run for run in runs}.values()
-    known = {run: read_run(Path(run))["identity"] for run in distinct if is_run(Path(run))}
+    ours = [run for run in distinct if all(Path(run, f).is_file() for f in ("run.json", TRAINING))]
+    known = {run: read_run(Path(run))["identity"] for run in ours}
     groups: dict[str, list[str]] = {}
     for run in distinct:
         name = run
@@ -166,7 +169,3 @@ def group_by_setting(runs: list[str]) -> dict[str, list[str]]:
                 name = ", ".join([f"{method_name(title[0])} on {title[1]}", *words])
         groups.setdefault(name, []).append(run)
     return groups
-
-
-def is_run(folder: Path) -> bool:
-    return (folder / "run.json").is_file() and "identity" in read_json(folder / "run.json")

@@ -15,7 +15,7 @@ from sentences import is_unmarked
 EXPECTED = "SQuAD JSON, or rows of id, context, question, and answers or answer_text, answer_start"
 PARAPHRASES = "JSON lines of {id, question, paraphrase}"
 # QuAC and SubjQA end each context with a word that stands for "no answer", such as CANNOTANSWER.
-MARKER = re.compile(r"\s*\b([A-Z_]+ANSWER|ANSWER[A-Z_]{2,})\s*$")
+MARKER = re.compile(r"\s*\b([A-Z_]+ANSWER|ANSWER[A-Z_]{5,})\s*$")
 
 
 def records(value: Any, place: str) -> Iterator[tuple[dict, str]]:
@@ -29,7 +29,8 @@ def records(value: Any, place: str) -> Iterator[tuple[dict, str]]:
         if isinstance(item.get("question"), dict | list):
             advice = 'save it with to_json(orient="records")'
             raise ValueError(f"{here} has whole columns, as pandas' default JSON does: {advice}")
-        if inner := next((key for key in ("qas", "paragraphs", "data") if key in item), None):
+        levels = ["qas"] if "question" in item else ["qas", "paragraphs", "data"]
+        if inner := next((key for key in levels if key in item), None):
             shared = {key: item[key] for key in item.keys() & {"context"}}
             for record, where in records(field(item, inner, here, list, dict), f"{here}, {inner}"):
                 yield shared | record, where

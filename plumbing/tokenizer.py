@@ -1,5 +1,6 @@
 """A model's tokenizer, from and to the files that Hugging Face uses."""
 
+import json
 import re
 from pathlib import Path
 
@@ -7,7 +8,7 @@ from tokenizers import BertWordPieceTokenizer, ByteLevelBPETokenizer, Tokenizer,
 
 from data import Encoder
 from plumbing.reading import read_json
-from plumbing.writing import write_json, write_text
+from plumbing.writing import write_json
 
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "vocab.txt", "merges.txt"]
 # A setting in tokenizer_config.json, which has the last word -> its place in a Tokenizer.
@@ -88,7 +89,8 @@ def make_encoder(tokenizer: Tokenizer, config: dict, max_length: int, name: str)
 
 def copy_tokenizer(source: Path, config: dict, folder: Path, max_length: int) -> None:
     tokenizer = load_tokenizer(source, config)
-    write_text(folder / "tokenizer.json", tokenizer.to_str())
+    whole = json.loads(tokenizer.to_str()) | {"truncation": None, "padding": None}
+    write_json(folder / "tokenizer.json", whole)
     options = {"do_lower_case": False, "model_max_length": max_length}
     options |= {k: v for k, v in read_options(source).items() if re.search("_(class|token)$", k)}
     for theirs, (part, ours) in SETTINGS.items():

@@ -48,12 +48,6 @@ def atomic(path: Path) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def clear_scratch(folder: Path) -> None:
-    """Delete what killed writes left behind, which may be most of a checkpoint."""
-    for scratch in folder.glob(f"{SCRATCH}*"):
-        shutil.rmtree(scratch, ignore_errors=True)
-
-
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as partial:
         partial.write_bytes(text.encode())

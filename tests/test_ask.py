@@ -149,3 +149,8 @@ def test_a_document_is_tokenized_once_for_all_its_questions(asker, monkeypatch):
     reader = asker({"rome": 1})
     one, two = (answer.example for _, answer in reader.read(ask.as_questions(["a", "b"], "Rome")))
     assert one.passage is two.passage
+
+
+def test_a_flag_may_stand_between_the_model_and_the_question():
+    s = parse(ask.Settings, "", ["model", "--file", "text", "Who?"])
+    assert (s.run, s.question, s.text, s.file) == ("model", "Who?", None, "text")

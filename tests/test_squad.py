@@ -339,3 +339,8 @@ def test_made_up_ids_are_counted():
 )
 def test_where_an_answer_is_found(context, text, start, found):
     assert nearest(context, text, start) == (found, found + len(text))
+
+
+def test_a_questions_other_columns_are_no_levels_of_the_file(tmp_path):
+    row = ROW | {"data": "2020", "paragraphs": 3}
+    assert read_questions(write_lines(tmp_path / "x", [row]))[0][0].spans == [(3, 5)]
