@@ -9,8 +9,8 @@ from plumbing.folders import HELD_OUT
 from plumbing.notes import aligned, printable, to_paste, with_spread
 
 VIEWS = {"by_sentence": "sentence", "by_place": "place", "by_place_unmovable": "place, unmovable"}
-ADVICE = """To mend that, train with our best remedy. It has a price: on TyDi QA it lost about 1 F1
-on questions that lean as the training data does, and gained 8 on others (docs/results.md). A tenth
+ADVICE = """To mend that, train with our best remedy. It has a price: on TyDi QA it lost 1 to 2 F1
+on questions that lean as the training data does, and gained 11 on others (docs/results.md). A tenth
 of the contexts are held out, and the last line compares before and after on those."""
 
 
