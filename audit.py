@@ -25,7 +25,7 @@ import numpy as np
 import torch
 
 from data import BUCKETS, FIFTHS, Encoder, Question
-from evaluate import Answer, predict
+from evaluate import Answer, may_abstain, predict
 from plumbing import audit_output, command, devices, downloads, writing
 from plumbing.command import flag
 from plumbing.folders import group_by_setting
@@ -119,19 +119,20 @@ def audit_data(questions: list[Question]) -> dict[str, Any]:
     # An answer with no other sentence to be in says nothing about sentences, and would only water
     # down what the others say. It can still lean within its context, so there words stand in.
     movable: list[Choice] = []
-    fixed: list[Choice] = []
-    in_words = cache(word_starts)
+    fixed: list[tuple[str, int, int]] = []
     for (context, start), stop in answers.items():
         found = choice(sentences.get(context, [0]), len(context), start, stop)
         if len(found.lengths) > 1:
             movable.append(found)
         else:
-            fixed.append(choice(in_words(context), len(context), start, stop))
+            fixed.append((context, start, stop))
 
     # Both views are needed: "always the last sentence" is spread over the buckets by number.
     wanted = {"by_sentence": movable, "by_place": movable} if movable else {}
     if len(fixed) > len(movable):
-        wanted["by_place_unmovable" if movable else "by_place"] = fixed
+        in_words = cache(word_starts)
+        by_word = [choice(in_words(text), len(text), start, stop) for text, start, stop in fixed]
+        wanted["by_place_unmovable" if movable else "by_place"] = by_word
     # Each view could raise a false alarm, so they share the 1 in 100 that is allowed.
     risk = 0.01 / len(wanted)
     views = {name: against_chance(c, name == "by_sentence", risk) for name, c in wanted.items()}
@@ -428,7 +429,7 @@ def audit_models(s: Settings, names: list[str], questions: list[Question], notes
     answers = {}
     for run, (reader, encoder) in models.items():
         # A reader that can abstain may do so by position, and must be free to show that.
-        abstain = encoder.abstains or "unanswerable" in notes
+        abstain = encoder.abstains or may_abstain(encoder, questions)
         answers[run] = ask_everywhere(reader, encoder, probes, precision, s.batch_size, abstain)
     if s.answers:
         lines = [

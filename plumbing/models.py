@@ -95,7 +95,8 @@ class Source:
         self.folder = locate(name)
         self.stored = read_json(self.folder / "config.json")
         self.names = DISTILLED if self.kind == "distilbert" else {}
-        raw = renamed(self.stored, {theirs: ours for ours, theirs in self.names.items()})
+        self.our_names = {theirs: ours for ours, theirs in self.names.items()}
+        raw = renamed(self.stored, self.our_names)
         config = bert.parse_config(raw | {"model_type": "bert", "type_vocab_size": 2}, name)
         self.pad = self.stored.get("pad_token_id", 1) if "roberta" in self.kind else 0
         self.unused = self.pad + 1 if "roberta" in self.kind else 0  # positions, at the start
@@ -129,7 +130,7 @@ class Source:
         weights = {
             k.removeprefix(self.prefix): t for k, t in bert.read_weights(self.folder).items()
         }
-        weights = renamed(weights, {theirs: ours for ours, theirs in self.names.items()})
+        weights = renamed(weights, self.our_names)
         if self.unused and POSITIONS in weights:
             weights[POSITIONS] = weights[POSITIONS][self.unused :]
         has_head = "qa_outputs.weight" in weights

@@ -89,8 +89,9 @@ def hold_out(path: str | Path, every: int) -> list[str]:
     cut = max(len(articles) // 10, 1)
     scored = [a | {"paragraphs": a["paragraphs"][::every]} for a in articles[:cut]]
     stem = f"runs/holdout-{digest(path)[:8]}"
-    writing.write_json(Path(f"{stem}-train.json"), {"data": articles[cut:]})
-    writing.write_json(Path(f"{stem}-every-{every}.json"), {"data": scored})
+    for name, part in ("train", articles[cut:]), (f"every-{every}", scored):
+        if not (file := Path(f"{stem}-{name}.json")).exists():
+            writing.write_json(file, {"data": part})
     return [f"--train={stem}-train.json", f"--dev={stem}-every-{every}.json"]
 
 
