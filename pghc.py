@@ -112,17 +112,15 @@ class HierarchicalCombination(nn.Module):
     def forward(self, layers: list[Tensor], first: Tensor, row: Tensor) -> Tensor:
         """`layers` are (T, D); `first` (B,) finds each row's [CLS], `row` (T,) a token's row."""
         # Eq. 8:  h_i is the output of layer i, and h_i[CLS] stands for its whole row
-        cls = torch.stack([h.index_select(0, first) for h in layers])  # (layers, B, D)
+        h = torch.stack(layers)  # (layers, T, D)
+        cls = h.index_select(1, first)  # (layers, B, D)
         # Eq. 9:  c_i = tanh(W1 h_i[CLS] + b1)
         c = torch.tanh(self.gate(cls).float())  # (layers, B, D)
         # Eq. 10:  w_i = sigmoid(c_i), one gate for each channel, the same for all tokens of a row.
         # tanh keeps a gate between 0.27 and 0.73, so no layer is ever switched off.
-        gates = torch.sigmoid(c)  # (layers, B, D)
-        h_c = torch.zeros_like(layers[0])  # (T, D)
-        for w, h in zip(gates, layers, strict=True):
-            # Eq. 11:  h_c = sum_i w_i * h_i
-            h_c = h_c + w.index_select(0, row) * h
-        return h_c
+        w = torch.sigmoid(c).index_select(1, row)  # (layers, T, D)
+        # Eq. 11:  h_c = sum_i w_i * h_i
+        return (w * h).sum(dim=0)  # (T, D)
 
 
 # ---- Give the shortcut away ----
