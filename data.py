@@ -19,7 +19,7 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -215,7 +215,7 @@ class Encoder:
 
     def offsets(self, text: str, encoding: Encoding) -> np.ndarray:
         """(N, 2): the characters that each token stands for."""
-        return np.array(encoding.offsets, dtype=np.int64).reshape(-1, 2)
+        return np.fromiter(chain.from_iterable(encoding.offsets), np.int64).reshape(-1, 2)
 
     def passages(self, contexts: list[str], movable: bool = False) -> dict[str, Passage]:
         """Each distinct context, tokenized once.

@@ -39,6 +39,7 @@ move puts the answer's sentence in a random place, so there is no shortcut to le
 class Settings:
     seed: int = flag(0, "decides the paragraphs and the training", command.SEED)
     steps: int = flag(350, "training steps for each method", command.COUNT)
+    only: str | None = flag(None, "train just this method, as an exercise needs", choices=METHODS)
     out: str = flag("runs/demo", "where to keep the questions and the models, in a new folder")
 
     def __post_init__(self) -> None:
@@ -74,7 +75,7 @@ def experiment(s: Settings, folder: Path) -> dict[str, Path]:
     for name in rows:
         (folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows[name])), "utf-8")
     runs = {}
-    for method in METHODS:
+    for method in [s.only] if s.only else METHODS:
         run = folder / method.replace("+", "-")
         debias, *parts = method.split("+")
         settings = train.Settings(
@@ -90,6 +91,7 @@ def experiment(s: Settings, folder: Path) -> dict[str, Path]:
             max_steps=s.steps,
             seed=s.seed,
             out=str(run),
+            fp32=True,  # as the tutorial's figures were made
         )
         train.train(settings)
         runs[method_name(method)] = run
@@ -126,7 +128,10 @@ def main(s: Settings) -> None:
     Path(s.out).mkdir(parents=True, exist_ok=True)
     folder = Path(s.out, Path(tempfile.mkdtemp(prefix=f"seed{s.seed}-", dir=s.out)).name)
     runs = experiment(s, folder)
-    print(f"\nF1 on questions about all four sentences\n\n{table(runs)}\n\n{EXPLANATION}")
+    print(f"\nF1 on questions about all four sentences\n\n{table(runs)}\n")
+    if s.only:
+        return
+    print(EXPLANATION)
 
     said = {name: read_json(run / "predictions.json") for name, run in runs.items()}
     q = telling_question(read_questions(folder / "dev.jsonl")[0], said)

@@ -1,6 +1,7 @@
 """A dataclass of settings becomes a command: its flags, and one line for a mistake."""
 
 import argparse
+import gc
 import io
 import logging
 import math
@@ -84,6 +85,7 @@ def run(main: Callable[[Any], object], settings: type, about: str | None, **inst
     if not sys.stderr.isatty():
         disable_progress_bars()  # the hub draws them even for files that it has already
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # it logs each retry
+    gc.set_threshold(200_000)  # by default, it would look through all the questions many times
     try:
         s = parse(settings, about)
         for name, function in instead.items():

@@ -96,6 +96,12 @@ def test_demo(capsys, tmp_path):
     ]
 
 
+def test_an_exercise_trains_one_model(capsys, tmp_path):
+    demo.main(demo.Settings(steps=2, only="lm+pg+hc", out=str(tmp_path)))
+    assert [run.parent.name for run in tmp_path.glob("*/*/metrics.json")] == ["lm-pg-hc"]
+    assert re.search(r"answer in sentence +lm \+ PGHC\n", capsys.readouterr().out)
+
+
 @pytest.mark.parametrize("heat_map", [False, True])
 def test_a_plot_shows_names_as_text(run, tmp_path, heat_map):
     file = tmp_path / r"_$\oops$"
