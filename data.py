@@ -359,6 +359,7 @@ class TrainingSet:
         self.spare: list[list[Window]] = []  # for each long context, its windows with no answer
         self.left_out: list[str] = []  # ids
         self.place: dict[str, int] = {}  # an id -> its place among self.examples, or the nearest
+        self.rivals = 3  # how many sentences `lineup` borrows; a recipe may change it as a run goes
         seen = []  # the examples as the model meets them
         for example in examples:
             windows = encoder.windows(example, self.room(example))
@@ -473,7 +474,7 @@ def lookalike(example: Example) -> Example:
     return example._replace(answer=(start, start))
 
 
-def lineup(window: Window, training: TrainingSet, rivals: int = 3, near: int = 20) -> Window:
+def lineup(window: Window, training: TrainingSet, near: int = 20) -> Window:
     """Our own: set the answer's sentence among sentences of its own kind.
 
         A b c d   ->   A X Y Z      X, Y and Z answer other training questions
@@ -505,6 +506,8 @@ def lineup(window: Window, training: TrainingSet, rivals: int = 3, near: int = 2
     sentences = [own]
     room = training.room(example) - len(own)  # a line-up must fit in one window
     for candidate in candidates:
+        if len(sentences) > training.rivals:
+            break
         ids, _ = answer_sentence(candidate)
         # One that has the answer's words may be a right answer too, and must not be called wrong.
         may_be_right = truth <= set(ids.tolist())
@@ -513,9 +516,7 @@ def lineup(window: Window, training: TrainingSet, rivals: int = 3, near: int = 2
         if len(ids) <= room and not may_be_right and not is_there:
             sentences.append(ids)
             room -= len(ids)
-        if len(sentences) > rivals:
-            break
-    if len(sentences) == 1:  # with no rival there is nothing to choose
+    if training.rivals and len(sentences) == 1:  # none was found, so the paragraph must do
         return window
 
     bounds = np.cumsum([0, *map(len, sentences)])

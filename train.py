@@ -4,9 +4,10 @@
 
     python train.py --split k1 --debias none    the disease
     python train.py --split k1 --debias lm      the paper's cure, PLM-PGHC
+    python train.py --recipe fast               our own, in a fraction of the time
 
-The recipe is the paper's, but for four departures: see docs/results.md. If a run stops, the
-same command continues it.
+The default recipe is the paper's, but for four departures: see docs/results.md. If a run stops,
+the same command continues it.
 """
 
 # What this file teaches: a remedy changes one of three things, which are the data, the position
@@ -16,6 +17,7 @@ same command continues it.
 # Shapes:  B rows in a batch    L the longest row    V views of a row (see pghc.py)
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -75,6 +77,41 @@ REMEDIES = {
 }
 
 
+class Recipe(NamedTuple):
+    """One value of --recipe. The defaults are the paper's.
+
+    Its rate is tiny and its epochs few, because BERT knows the language already and larger steps
+    would make it forget. docs/results.md has what each change to it brings.
+    """
+
+    # These four have flags, which overrule them.
+    lr: float = 3e-5
+    warmup: float = 0.0
+    epochs: int = 2
+    batch_size: int = 12
+
+    # A layer's rate, as a share of the rate of the layer above. It is the lower layers that hold
+    # the language, so if they go gently, the top can go much faster.
+    falloff: float = 1.0
+    # The share of the stack, from the embeddings up, that does not learn. The backward pass is
+    # two thirds of a step, and it stops where that begins.
+    frozen: float = 0.0
+    # Dropout keeps a model from learning its examples by heart, which takes more than one look.
+    dropout: bool = True
+    # The size of a line-up in each equal stretch of the run. Most of what there is to learn is
+    # which words of a sentence answer the question, and that needs no other sentence.
+    rivals: tuple[int, ...] = (3,)
+
+
+RECIPES = {
+    "paper": Recipe(),
+    "fast": Recipe(
+        1.5e-4, 0.1, 1, 32, falloff=0.85, frozen=0.3, dropout=False, rivals=(0, 0, 0, 1, 3)
+    ),
+    "best": Recipe(1.5e-4, 0.1, 2, 32, falloff=0.85),
+}
+
+
 @dataclass
 class Settings:
     """Each field is a flag: flag(its default, its help, the values that it may take)."""
@@ -89,7 +126,7 @@ class Settings:
     debias: str = flag(
         None,
         "; ".join(f"{name}: {remedy.about}" for name, remedy in REMEDIES.items())
-        + " (default: lm, or lineup with --train)",
+        + " (default: lm; lineup with --train, or another --recipe)",
         choices=REMEDIES,
     )
     pg: bool = flag(None, "positional generalization: two views and a KL (default with rp, bp, lm)")
@@ -110,13 +147,13 @@ class Settings:
     train_fraction: float = flag(1.0, "use this share of the split, by --seed", command.FRACTION)
     max_length: int = flag(512, "tokens in a window", command.LENGTH)
 
-    # The optimiser. The rate is tiny and the epochs few, because BERT knows the language already
-    # and larger steps would make it forget.
-    lr: float = flag(3e-5, "Adam's highest learning rate; it falls linearly to 0", command.POSITIVE)
-    warmup: float = flag(0.0, "the share of steps over which the rate first rises", command.SHARE)
-    epochs: int = flag(2, "passes over the training windows", command.COUNT)
+    # The optimiser. The recipe fills in what is left out; the figures in brackets are the paper's.
+    recipe: str = flag("paper", "how to train: fast and best are ours", choices=RECIPES)
+    lr: float = flag(None, "Adam's highest rate; it falls linearly to 0 (3e-5)", command.POSITIVE)
+    warmup: float = flag(None, "the share of steps over which it first rises (0)", command.SHARE)
+    epochs: int = flag(None, "passes over the training windows (2)", command.COUNT)
     max_steps: int | None = flag(None, "train this many steps, whatever --epochs", command.COUNT)
-    batch_size: int = flag(12, "windows in a step", command.COUNT)
+    batch_size: int = flag(None, "windows in a step (12)", command.COUNT)
     seed: int = flag(0, "decides the new weights, the order and all noise", command.SEED)
 
     # The second lesson, which only paraphrase.py reads
@@ -137,8 +174,12 @@ class Settings:
     def __post_init__(self) -> None:
         """Fill in the defaults that depend on other settings, and refuse what cannot work."""
         command.check(self)
+        for name in "lr", "warmup", "epochs", "batch_size":
+            if getattr(self, name) is None:
+                setattr(self, name, getattr(RECIPES[self.recipe], name))
         if self.debias is None:  # lm is the paper's; where the lean is natural, lineup does better
-            self.debias = folders.as_it_began(self.out, "debias", "lineup" if self.train else "lm")
+            is_papers = self.recipe == "paper" and not self.train
+            self.debias = folders.as_it_began(self.out, "debias", "lm" if is_papers else "lineup")
         remedy = REMEDIES[self.debias]
         tunes_pg = self.pg_average or self.pos_dropout is not None or self.alpha is not None
         defaults = {
@@ -167,10 +208,30 @@ class Settings:
         idle = ["out", "device", "micro_batch", "save_every", "fp32"]
         if not (self.pg and REMEDIES[self.debias].mix):
             idle.append("kl_after_prior")  # it matters only where PG meets a prior
+        if self.recipe == "paper":
+            idle.append("recipe")  # it adds nothing to the other settings
         return {name: value for name, value in asdict(self).items() if name not in idle}
 
 
 # ---- One step ----
+
+
+def learners(model: pghc.Objective, recipe: Recipe) -> list[dict]:
+    """The weights that learn, in groups for Adam. Each group gets its own share of the rate."""
+    bert = model.reader.bert
+    stack = [bert.embeddings, *bert.layers]  # from the bottom up
+    for part in stack[: round(recipe.frozen * len(stack))]:
+        part.requires_grad_(False)
+
+    shares = dict.fromkeys(model.parameters(), 1.0)  # the heads keep the whole rate
+    for depth, part in enumerate(reversed(stack)):
+        shares |= dict.fromkeys(part.parameters(), recipe.falloff**depth)
+
+    groups = defaultdict(list)
+    for weight, share in shares.items():
+        if weight.requires_grad:
+            groups[share].append(weight)
+    return [{"params": weights, "share": share} for share, weights in groups.items()]
 
 
 class Trainer:
@@ -187,10 +248,12 @@ class Trainer:
         self.model = pghc.Objective(
             reader, remedy.positions, remedy.mix, p, s.pg_average, s.kl_after_prior
         )
-        self.model.to(device).train()  # train() switches dropout on
+        recipe = RECIPES[s.recipe]
+        self.model.to(device).train(recipe.dropout)  # all that train() does here is switch dropout
         self.parameters = list(self.model.parameters())
-        # With no weight decay, AdamW is plain Adam. "fused" updates all the weights in one call.
-        self.adam = torch.optim.AdamW(self.parameters, s.lr, weight_decay=0.0, fused=True)
+        # With no weight decay, AdamW is plain Adam. "fused" updates a whole group in one call.
+        groups = learners(self.model, recipe)
+        self.adam = torch.optim.AdamW(groups, s.lr, weight_decay=0.0, fused=True)
         # Older GPUs use fp16, which rounds small gradients to 0 unless the loss is scaled up
         # first. In any other precision the scaler passes everything through untouched.
         self.scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
@@ -232,7 +295,8 @@ class Trainer:
         #     weight -= lr * m / sqrt(v)
         # So a weight moves by about lr whatever the size of its gradient, and by less where that
         # keeps changing sign. The scaler skips the update if fp16 overflowed, and adjusts itself.
-        self.adam.param_groups[0]["lr"] = lr
+        for group in self.adam.param_groups:
+            group["lr"] = lr * group["share"]
         self.scaler.step(self.adam)
         self.scaler.update()
 
@@ -269,10 +333,12 @@ def fit(s: Settings, run: Run, trainer: Trainer, training: TrainingSet) -> None:
     steps = s.max_steps or s.epochs * math.ceil(training.per_epoch / s.batch_size)
     size = devices.pass_size(trainer.device, s.batch_size, s.micro_batch)
     remedy = REMEDIES[s.debias]
+    rivals = RECIPES[s.recipe].rivals
     for step in run.steps(steps):  # from where it stopped, if it did
         # Batches are random, not sorted by length: the Layout makes their padding free anyway.
         windows = draw(s, training, step)
         if remedy.borrow:
+            training.rivals = rivals[len(rivals) * step // steps]
             before, windows = windows, [remedy.borrow(window, training) for window in windows]
             run.count_unchanged(remedy.borrow, before, windows)
         if remedy.rewrite:

@@ -57,8 +57,8 @@ class Run:
 
     def save(self) -> None:
         tensors = {f"model/{name}": tensor for name, tensor in self.model.state_dict().items()}
-        for name, parameter in self.model.named_parameters():
-            tensors |= {f"{kind}/{name}": t for kind, t in self.adam.state[parameter].items()}
+        for name, w in self.model.named_parameters():
+            tensors |= {f"{kind}/{name}": t for kind, t in self.adam.state.get(w, {}).items()}
         seconds, scale = time.monotonic() - self.began, self.scaler.get_scale()
         for name, value in {"losses": self.losses, "seconds": seconds, "scale": scale}.items():
             tensors[f"progress/{name}"] = torch.tensor(value, dtype=torch.float64)
@@ -71,9 +71,10 @@ class Run:
             # Before format 3, the mixin's gate lay outside the mixin.
             saved = {key.replace("/trust.", "/mix.trust."): t for key, t in stored.items()}
             self.model.load_state_dict({k: saved[f"model/{k}"] for k in self.model.state_dict()})
+            names = {weight: name for name, weight in self.model.named_parameters()}
             state = {
-                i: {k: saved[f"{k}/{name}"].clone() for k in ("step", "exp_avg", "exp_avg_sq")}
-                for i, (name, _) in enumerate(self.model.named_parameters())
+                i: {k: saved[f"{k}/{names[w]}"].clone() for k in ("step", "exp_avg", "exp_avg_sq")}
+                for i, w in enumerate(w for g in self.adam.param_groups for w in g["params"])
             }
         except (SafetensorError, KeyError) as error:
             raise ValueError(

@@ -9,8 +9,10 @@ import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import Mock
 
 import torch
 import torch.nn.functional as F
@@ -35,7 +37,7 @@ class Settings:
     model: str = flag(train.Settings.model, "a hub name or folder; with --ask, a trained reader")
     train: str | None = flag(None, "SQuAD's training file (default: download it)")
     dev: str | None = flag(None, "SQuAD's dev file (default: download it)")
-    steps: int | None = flag(None, "timed batches (default: 200 on a GPU, 6 on a CPU)")
+    steps: int | None = flag(None, "timed batches (default: 100 on a GPU, 6 on a CPU)")
     device: str | None = flag(None, command.DEVICE_HELP)
     out: str = flag(str(ROOT / "docs/speed.json"), "the list of machines to update")
     ask: bool = flag(False, "time ask.py against the pipeline; needs transformers 5.2")
@@ -65,20 +67,20 @@ def against_matrix(step: Callable, batches: list, warm: int, n: list[int], on: t
     return {"Matrix rate, TFLOP/s": rate / 1e9, "Our share of it": reached / rate}
 
 
-def contestant(on: tuple, job: str, how: str = "none") -> Callable[[Batch], Any]:
-    """Ours with a remedy, or else transformers' model, with our step and all our settings."""
+def contestant(on: tuple, job: str, how: str | None = None) -> Callable[[Batch], Any]:
+    """Our model, or else transformers', with our step and all our settings."""
     source, device, precision = on
-    s = train.Settings(debias=how if how in train.REMEDIES else "none")
+    s = train.Settings(debias="none")
     reader: Any = devices.place(source.reader(s.hc), device)
     trainer = train.Trainer(s, reader, device, precision)
-    if how not in train.REMEDIES:
+    if how:
         options = {"attn_implementation": "eager" if how == "eager attention" else "sdpa"}
         net = transformers.AutoModelForQuestionAnswering.from_pretrained(source.folder, **options)
         net.to(device, devices.DTYPES[precision if job == "Scoring" else "fp32"]).train()
         forward: Any = torch.compile(net, dynamic=True) if how == "compiled" else net
         reader = OtherReader(forward, source.config.type_vocab_size > 1)
         trainer.parameters = list(net.parameters())
-        trainer.adam = torch.optim.AdamW(trainer.parameters, fused=True)
+        trainer.adam = torch.optim.AdamW([{"params": trainer.parameters, "share": 1}], fused=True)
 
         def loss(ids: Any, segments: Any, layout: Any, labels: Any, _: Any) -> tuple:
             ce = F.cross_entropy(reader(ids, segments, layout)[0].mT, labels, reduction="none")
@@ -95,6 +97,24 @@ def contestant(on: tuple, job: str, how: str = "none") -> Callable[[Batch], Any]
     return score if job == "Scoring" else lambda batch: trainer.step([batch], s.lr)
 
 
+def minutes_of(recipes: list[str], inputs: train.Inputs, on: tuple, warm: int, n: int) -> list:
+    """Each one's whole training, from n steps that are evenly spaced along it, data and all."""
+    source, device, precision = on
+    totals: dict[str, int] = {}
+
+    def step(s: train.Settings, trainer: train.Trainer, k1: TrainingSet, share: float) -> Any:
+        run = Mock(steps=lambda total: [int(share * totals.setdefault(s.recipe, total))])
+        train.fit(s, run, trainer, k1)
+        return run.log.call_args
+
+    runs: list[Callable] = []
+    for s in [train.Settings(recipe=recipe) for recipe in recipes]:
+        trainer = train.Trainer(s, devices.place(source.reader(s.hc), device), device, precision)
+        runs.append(partial(step, s, trainer, TrainingSet(inputs.encoder, inputs.examples)))
+    times = take_turns(runs, [0.99] * warm + [(i + 0.5) / n for i in range(n)], warm)
+    return [ms * total / 60_000 for ms, total in zip(times, totals.values(), strict=True)]
+
+
 def time_training(inputs: train.Inputs, on: tuple, warm: int, steps: int) -> tuple[dict, dict]:
     """On the default run's own batches; and on evenly spaced ones of dev, sorted by length."""
     encoder, k1 = inputs.encoder, TrainingSet(inputs.encoder, inputs.examples)
@@ -105,7 +125,9 @@ def time_training(inputs: train.Inputs, on: tuple, warm: int, steps: int) -> tup
     n = [int(row.sum()) for batch in run[warm:] for row in batch.mask]
     facts = against_matrix(contestant(on, "Training"), run, warm, 3 * n, on)  # backward is twice
     facts["Share of padding"] = 1 - sum(n) / sum(batch.mask.numel() for batch in run[warm:])
-    (facts["An lm + PGHC step, ms"],) = take_turns([contestant(on, "Training", "lm")], run, warm)
+    paper, fast, best = minutes_of(["paper", "fast", "best"], inputs, on, warm, max(steps, 10))
+    facts |= {"Minutes for lm + PGHC": paper, "Share of that for fast": fast / paper}
+    facts["For best"] = best / paper
     rivals = {}
     for job, batches in ("Training", run), ("Scoring", dev):
         for how in "SDPA", "eager attention", "compiled":
@@ -150,7 +172,7 @@ def time_asking(inputs: train.Inputs, on: tuple, warm: int, steps: int) -> tuple
 def main(s: Settings) -> None:
     writing.check_output(Path(s.out), '"rivals"', "--out")
     device, precision = devices.prepare(s.device, None)
-    warm, steps = (100, 200) if device.type == "cuda" else (2, 6)
+    warm, steps = (20, 100) if device.type == "cuda" else (2, 6)
     dev = s.dev or str(downloads.squad("dev"))
     inputs = train.read_inputs(train.Settings("k1", "lm", model=s.model, train=s.train, dev=dev))
     row = devices.environment(device)

@@ -18,24 +18,18 @@ import plot
 from plumbing.folders import method_name
 
 DOCS = ROOT / "docs"
-MODELS = {
-    "base": "BERT-base",
-    "minilm": "MiniLM-L12",
-    "medium": "MiniLM-L6",
-    "short": "MiniLM-L12, briefly",
-    "small": "2-layer BERT",
-}
+MODELS = {"base": "BERT-base", "minilm": "MiniLM-L12", "medium": "MiniLM-L6"}
 RECORDS = recorded(DOCS / "results.jsonl")
 
 
 def settings(pattern: str) -> dict[tuple[str, str], list[dict]]:
     """(model, method) -> its seeds, for the recorded settings whose names match."""
     found = {}
-    for recipe, model in MODELS.items():
+    for short, model in MODELS.items():
         for setting in (run.split("/")[0] for group in GROUPS.values() for run in group):
             split, method, *changes = setting.removesuffix(",holdout").split(",")
             words = [method_name(method), *[f"on {split}"] * (split != "k1"), *changes]
-            name = f"{recipe}/{setting}"
+            name = f"{short}/{setting}"
             runs = [row for key, row in RECORDS.items() if key.startswith(f"{name}/")]
             if runs and re.fullmatch(pattern, name):
                 found[model, ", ".join(words)] = runs
@@ -62,7 +56,7 @@ def speed(row: dict) -> str:
     versions = ", ".join(f"{name} {row['versions'][name]}" for name in ("torch", "transformers"))
     title = f"**{row['hardware']}, {row['precision']}**: `{row['model']}`, {versions}."
     table = markdown(["`transformers`", "Its ms a batch", "Ours", "Our speed over its"], rows)
-    facts = "".join(f"- {name}: {value:,.2f}\n" for name, value in row["facts"].items())
+    facts = "".join(f"- {name}: {value:,.4g}\n" for name, value in row["facts"].items())
     return f"{title}\n\n{table}\n{facts}"
 
 

@@ -1,7 +1,7 @@
 """Run named groups of experiments, and add each run's metrics to docs/results.jsonl.
 
     python scripts/reproduce.py main              BERT-base, the paper's recipe: wants a GPU
-    python scripts/reproduce.py main --minilm     that recipe on a narrower model: hours on a CPU
+    python scripts/reproduce.py main --minilm     the same on a narrower model: hours on a CPU
 
 Runs already in the results are skipped, and an interrupted one continues. docs/results.md says
 what each group and model is for.
@@ -24,38 +24,37 @@ from plumbing.command import flag
 from plumbing.reading import digest, field, read_json, read_values
 
 MINILM = "--model=sentence-transformers/all-MiniLM-L{}-v2"
-RECIPES = {
+MODELS = {
     "base": "",
     "minilm": MINILM.format(12),
-    "medium": MINILM.format(6) + " --lr=1.5e-4 --warmup=0.1 --max-steps=1000",
-    "short": MINILM.format(12) + " --lr=1.5e-4 --warmup=0.1 --max-steps=200",
-    "small": "--model=google/bert_uncased_L-2_H-128_A-2 --lr=5e-4 --warmup=0.1 --epochs=1",
+    "medium": MINILM.format(6) + " --lr=1.5e-4 --warmup=0.1",
 }
 PAPER = ["none", "rp", "rp+pg+hc", "bp", "bp+pg+hc", "lm", "lm+pg+hc"]
 OTHERS = [name for name in train.REMEDIES if name not in PAPER]
-UNBIASED = "train_fraction=0.324"  # of "full": as many questions as k1 has
-LITTLE = "full,none,train_fraction=0.05,epochs=2"
 READINGS = ["pg_average=True", "kl_after_prior=False", "context_first=True"]
+BRIEF = "epochs=1,lr=0.00015,warmup=0.1"
+REWORDED = ["", ",paraphrase_loss=augment", ",paraphrase_loss=js,paraphrase_supervised=True"]
+# The fast recipe with one of its ideas undone, to see what that brought.
+for idea in "falloff", "frozen", "dropout", "rivals":
+    undone = {idea: getattr(train.Recipe(), idea)}
+    train.RECIPES[f"fast-but-{idea}"] = train.RECIPES["fast"]._replace(**undone)
 # A run is "split,method,other settings", and then "/seed1" unless its seed is 0. Those that end in
 # "holdout" choose between methods, so they are scored on training articles and never see dev.
 GROUPS = {
-    "main": [f"k1,{m}" for m in [*PAPER, *OTHERS, "move+pg+hc"]] + [f"full,none,{UNBIASED}"],
-    "seeds": [f"k1,{m}/seed{n}" for m in ("lineup", "lm", "lm+pg+hc") for n in range(3)],
+    "main": [f"k1,{m}" for m in PAPER + OTHERS] + ["full,none,train_fraction=0.324"],
+    "seeds": [f"k1,{m}/seed{n}" for m in ("lm+pg+hc", "lm", "lineup", "none") for n in range(3)],
+    "speedrun": [f"k1,lineup,recipe={r}/seed{n}" for r in ("fast", "best") for n in range(3)]
+    + ["k1,lineup,epochs=1,lr=6e-05,warmup=0.1"],
+    "holdout": [f"k{k},lineup,recipe={r},holdout" for k in "13" for r in train.RECIPES],
     "choices": [f"k1,lm+pg+hc,{reading}" for reading in READINGS]
     + [f"k1,{m}+{part}" for m in ("lm", "rp", "bp") for part in ("pg", "hc")],
     "splits": [f"k{k},{m}" for m in ("none", "lm", "lm+pg+hc", "lineup") for k in "2345"],
+    "later": [f"{run},{BRIEF}" for run in ("k4,lm", "k4,lineup", "k5,lineup")]
+    + [f"full,none,train_fraction=0.119,{BRIEF}"],
     "full": [f"full,{m}" for m in [*PAPER, "none+pg+hc"]],
     "sweep": [f"k1,lm+pg+hc,pos_dropout=0.{n}" for n in "13456"]
     + [f"k1,lm+pg+hc,alpha={n}.0" for n in "13456"],
-    "holdout": [f"k1,{m},holdout" for m in [*OTHERS, "move+pg+hc"]]
-    + [f"k1,{m},holdout/seed1" for m in ("move", "lineup")]
-    + [f"full,{m},{UNBIASED},holdout" for m in ("none", "move", "lineup")]
-    + [f"k3,{m},holdout" for m in ("move", "lineup")],
-    "parts": [f"k1,{m},holdout" for m in ("lm", "lm+hc", "lm+pg", "lm+pg+hc")]
-    + [f"k1,lm+pg+hc,{change},holdout" for change in (*READINGS[:2], "alpha=0.0")]
-    + ["k1,lm+pg+hc,holdout/seed1", f"k1,lm+pg+hc,{READINGS[1]},holdout/seed1"]
-    + [f"k1,lm+pg,{READINGS[1]},holdout"],
-    "paraphrase": [LITTLE] + [f"{LITTLE},paraphrase_loss={x}" for x in ("augment", "kl", "js")],
+    "paraphrase": [f"full,none,train_fraction=0.05{x}/seed{n}" for x in REWORDED for n in "01"],
 }
 # What --corpus holds; docs/paraphrase.md says where each comes from.
 CORPUS = ["dev-original.json.gz", "dev-paraphrased.json.gz", "dev-addonesent.json.gz"]
@@ -64,10 +63,8 @@ CORPUS = ["dev-original.json.gz", "dev-paraphrased.json.gz", "dev-addonesent.jso
 @dataclass
 class Settings:
     groups: list[str] = flag(MISSING, "what to run", nargs="+", choices=list(GROUPS))
-    minilm: bool = flag(False, RECIPES["minilm"])
-    medium: bool = flag(False, RECIPES["medium"])
-    short: bool = flag(False, RECIPES["short"])
-    small: bool = flag(False, RECIPES["small"])
+    minilm: bool = flag(False, MODELS["minilm"])
+    medium: bool = flag(False, MODELS["medium"])
     only: list[str] | None = flag(None, "just these methods, such as lm lm+pg+hc", nargs="+")
     train: str | None = flag(None, "SQuAD's training file (default: download it)")
     dev: str | None = flag(None, "SQuAD's dev file (default: download it)")
@@ -82,42 +79,34 @@ def as_flag(change: str) -> str:
     return {"True": f"--{key}", "False": f"--no-{key}"}.get(value, f"--{key}={value}")
 
 
-def hold_out(path: str | Path, every: int) -> list[str]:
-    """Flags that train on nine tenths of the articles, and score the rest's every nth paragraph."""
+def hold_out(path: str | Path) -> list[str]:
+    """Flags that train on nine tenths of the articles, and score the rest."""
     articles = field(read_values(path, "SQuAD JSON")[0], "data", str(path), list)
     random.Random(0).shuffle(articles)
     cut = max(len(articles) // 10, 1)
-    scored = [a | {"paragraphs": a["paragraphs"][::every]} for a in articles[:cut]]
     stem = f"runs/holdout-{digest(path)[:8]}"
-    for name, part in ("train", articles[cut:]), (f"every-{every}", scored):
+    for name, part in ("train", articles[cut:]), ("held", articles[:cut]):
         if not (file := Path(f"{stem}-{name}.json")).exists():
             writing.write_json(file, {"data": part})
-    return [f"--train={stem}-train.json", f"--dev={stem}-every-{every}.json"]
+    return [f"--train={stem}-train.json", f"--dev={stem}-held.json"]
 
 
 def settings_of(name: str, s: Settings) -> train.Settings:
-    """What a name such as "small/k1,lm+pg+hc,alpha=3.0/seed0" means to train.py."""
-    recipe, setting, seed = name.split("/")
+    """What a name such as "base/k1,lm+pg+hc,alpha=3.0/seed0" means to train.py."""
+    model, setting, seed = name.split("/")
     split, method, *changes = setting.removesuffix(",holdout").split(",")
     debias, *parts = method.split("+")
-    changes += [f"{part}={part in parts}" for part in ("pg", "hc")]
     folder = Path("runs", Path(s.results).stem)
-    line = [
-        f"--split={split}",
-        f"--debias={debias}",
-        f"--seed={seed[4:]}",
-        f"--out={folder / name}",
-    ]
-    line += [*RECIPES[recipe].split(), *map(as_flag, changes), f"--save-every={s.save_every}"]
+    changes += [f"split={split}", f"debias={debias}", f"seed={seed[4:]}"]
+    changes += [f"{part}={part in parts}" for part in ("pg", "hc")] + [f"save_every={s.save_every}"]
+    line = [*MODELS[model].split(), *map(as_flag, changes), f"--out={folder / name}"]
     line += [f"--{key}={file}" for key, file in (("train", s.train), ("dev", s.dev)) if file]
-    if setting.endswith("holdout"):  # a brief run is scored briefly
-        line += hold_out(
-            s.train or downloads.squad("train"), 4 if "steps" in RECIPES[recipe] else 1
-        )
+    if setting.endswith("holdout"):
+        line += hold_out(s.train or downloads.squad("train"))
     elif s.train and not s.dev:
         line.append(f"--dev={downloads.squad('dev')}")
     if "paraphrase_loss" in setting:
-        line.append(f"--paraphrases={folder / 'paraphrases.jsonl'}")
+        line.append(f"--paraphrases={folder / f'paraphrases-{seed}.jsonl'}")
     return command.parse(train.Settings, "", line)
 
 
@@ -151,16 +140,14 @@ def recorded(path: str | Path) -> dict[str, dict]:
 
 
 def main(s: Settings) -> None:
-    recipe, *more = [name for name in RECIPES if getattr(s, name, False)] or ["base"]
-    if more:
-        raise ValueError("give just one of --minilm, --small, --short and --medium")
+    if s.minilm and s.medium:
+        raise ValueError("give just one of --minilm and --medium")
+    model = "minilm" if s.minilm else "medium" if s.medium else "base"
     runs = {run: run.split("/")[0].split(",")[1] for group in s.groups for run in GROUPS[group]}
-    if unknown := set(s.only or []) - {*runs.values()}:
-        raise ValueError(
-            f"--only {min(unknown)} is not among {', '.join(sorted({*runs.values()}))}"
-        )
+    if unknown := set(s.only or []) - (known := set(runs.values())):
+        raise ValueError(f"--only {min(unknown)} is not among {', '.join(sorted(known))}")
     for each in [run for run, method in runs.items() if method in (s.only or [method])]:
-        name = f"{recipe}/{each}" if "/" in each else f"{recipe}/{each}/seed0"
+        name = f"{model}/{each}" if "/" in each else f"{model}/{each}/seed0"
         corpus = [str(Path(s.corpus, file)) for file in CORPUS if each in GROUPS["paraphrase"]]
         if absent := [file for file in corpus if not Path(file).exists()]:
             raise ValueError(f"{absent[0]} is missing: docs/paraphrase.md says where to get it")

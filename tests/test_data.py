@@ -273,10 +273,11 @@ def test_move_labels_only_windows_that_show_the_answer(encoder):
         assert words(encoder, ids[a : z + 1]) == ("alice rome" if shown else "[CLS]")
 
 
-def lineups(encoder, texts, draws, **options):
+def lineups(encoder, texts, draws, rivals=3, **options):
     """What the first of these (context, answer) pairs becomes: its context and label, counted."""
     examples = [example(encoder, *text)._replace(id=i) for i, text in enumerate(texts)]
     training = data.TrainingSet(encoder, examples)
+    training.rivals = rivals
     torch.manual_seed(0)
     b = training.batch(
         [data.lineup(training.windows[0], training, **options) for _ in range(draws)]

@@ -141,13 +141,14 @@ def test_reproduce_chooses_on_held_out_articles_and_skips_what_is_done(
     model, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(reproduce.RECIPES, "small", f"--model={model} --epochs=1")
+    monkeypatch.setitem(reproduce.MODELS, "medium", f"--model={model} --epochs=1")
+    monkeypatch.setitem(reproduce.GROUPS, "holdout", ["k1,lm,holdout"])
     clean = (INPUTS / "clean.json").read_text("utf-8")
     articles = [json.loads(clean.replace('"id": "', f'"id": "{n}'))["data"][0] for n in range(10)]
     (tmp_path / "train").write_text(json.dumps({"data": articles}))
     files = dict(train="train", dev=str(INPUTS / "clean.json"), results="mine.jsonl")
     for _ in range(2):
-        reproduce.main(reproduce.Settings(["seeds", "parts"], small=True, only=["lm"], **files))
+        reproduce.main(reproduce.Settings(["seeds", "holdout"], medium=True, only=["lm"], **files))
     rows = read_values("mine.jsonl", "")
     found = [(row["train_questions"], row["config"]["seed"], row["config"]["hc"]) for row in rows]
     assert found == [(10, 0, False), (10, 1, False), (10, 2, False), (9, 0, False)]
@@ -179,30 +180,30 @@ def test_reproduce_translates_just_the_questions_that_it_trains_on(
     model, made_up, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(reproduce.RECIPES, "small", f"--model={model} --epochs=1")
+    monkeypatch.setitem(reproduce.MODELS, "medium", f"--model={model} --epochs=1")
     translators = [lambda texts: [f"{text} Who?" for text in texts]]
     monkeypatch.setattr(paraphrase, "load_translators", lambda *_: translators)
     for name in reproduce.CORPUS:
         shutil.copy(INPUTS / "clean.json", name)
     files = dict(train=made_up, dev=made_up, corpus=".", results="mine.jsonl")
-    reproduce.main(reproduce.Settings(["paraphrase"], small=True, **files))
-    _, *rows = reproduce.recorded("mine.jsonl").values()
-    assert len((tmp_path / "runs/mine/paraphrases.jsonl").read_text().splitlines()) == 3
-    assert [(row["train_questions"], row["notes"]["paraphrases"]) for row in rows] == [(3, {})] * 3
+    reproduce.main(reproduce.Settings(["paraphrase"], medium=True, **files))
+    _, _, *rows = reproduce.recorded("mine.jsonl").values()
+    assert len((tmp_path / "runs/mine/paraphrases-seed1.jsonl").read_text().splitlines()) == 3
+    assert [(row["train_questions"], row["notes"]["paraphrases"]) for row in rows] == [(3, {})] * 4
 
 
 def test_reproduce_refuses_a_stale_record_and_an_unknown_method(model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(reproduce.RECIPES, "small", f"--model={model} --epochs=1")
+    monkeypatch.setitem(reproduce.MODELS, "medium", f"--model={model} --epochs=1")
     clean = str(INPUTS / "clean.json")
     files = dict(train=clean, dev=clean, results="mine.jsonl")
-    s = reproduce.Settings(["main"], small=True, only=["lm"], **files)
+    s = reproduce.Settings(["main"], medium=True, only=["lm"], **files)
     reproduce.main(s)
     with pytest.raises(ValueError, match="--only ml is not among"):
         reproduce.main(replace(s, only=["ml"]))
     with pytest.raises(ValueError, match="another dev"):
         reproduce.main(replace(s, dev=str(INPUTS / "flat.jsonl")))
-    monkeypatch.setitem(reproduce.RECIPES, "small", f"--model={model} --epochs=1 --lr=0.1")
+    monkeypatch.setitem(reproduce.MODELS, "medium", f"--model={model} --epochs=1 --lr=0.1")
     for _ in "the record", "and without it, the run's folder":
         with pytest.raises(ValueError, match="another lr"):
             reproduce.main(s)
@@ -232,6 +233,7 @@ def test_the_benchmark_runs(model, made_up, tmp_path, monkeypatch):
     assert list(row["rivals"]) == [
         f"{job}, {how}" for job in ("Training", "Scoring") for how in ("SDPA", "eager attention")
     ]
+    assert 0 < row["facts"]["Share of that for fast"] < float("inf")
     theirs, ours = row["rivals"]["Training, eager attention"]
     ratio = theirs / ours
     assert re.search(rf"eager attention \|.*\| {ratio:.2f} \|", report.speed(row))

@@ -62,13 +62,17 @@ def interrupt(run, at_step):
 
 
 @pytest.mark.parametrize(
-    "n, number, debias",
-    [(3, signal.SIGINT, "lm"), (4, signal.SIGTERM, "lineup"), (9, signal.SIGINT, "rp")],
+    "n, number, debias, recipe",
+    [
+        (3, signal.SIGINT, "lm", "paper"),
+        (4, signal.SIGTERM, "lineup", "fast"),
+        (9, signal.SIGINT, "rp", "paper"),
+    ],
 )
 def test_a_signal_saves_and_the_run_continues(
-    run, base, interrupt, tmp_path, capsys, n, number, debias
+    run, base, interrupt, tmp_path, capsys, n, number, debias, recipe
 ):
-    settings = dict(max_steps=9, debias=debias)  # an epoch is 4 steps
+    settings = dict(max_steps=9, debias=debias, recipe=recipe)  # an epoch is 4 steps
     whole = run(**settings, out=str(tmp_path / "whole"))
     interrupt(n, number, **settings)
     continued = run(**settings)

@@ -52,6 +52,8 @@ def test_defaults_are_the_papers():
         ("", "k1 lm+pg+hc"),
         ("--train mine", "full lineup"),
         ("--train mine --split k2 --debias bp", "k2 bp+pg+hc"),
+        ("--recipe fast", "k1 lineup"),
+        ("--recipe best --debias lm", "k1 lm+pg+hc"),
         ("--debias rp", "k1 rp+pg+hc"),
         *[(f"--debias {name}", f"k1 {name}") for name in ("none", "poe", "move", "lineup")],
         ("--debias none --hc", "k1 none+hc"),
@@ -112,6 +114,45 @@ def test_each_remedy_is_made_of_the_parts_that_it_names():
         "move": ["move"],
         "lineup": ["lineup", "move"],
     }
+
+
+def test_a_flag_overrules_the_recipe_and_only_ours_are_named_in_a_runs_identity():
+    s, best = train.Settings(recipe="best", lr=0.5), train.RECIPES["best"]
+    assert (s.lr, s.warmup, s.epochs, s.batch_size) == (0.5, *best[1:4])
+    assert s.deciding()["recipe"] == "best" and "recipe" not in train.Settings().deciding()
+
+
+@pytest.mark.parametrize("frozen, shares", [(0, [1 / 4, 1 / 2, 1, 1]), (0.6, [0, 0, 1, 1])])
+def test_lower_layers_learn_slower_or_not_at_all(
+    model, encoder, windows, monkeypatch, frozen, shares
+):
+    """Adam's first step moves a weight by just its rate."""
+    monkeypatch.setitem(train.RECIPES, "x", train.Recipe(falloff=0.5, frozen=frozen))
+    t = trainer(model, recipe="x")
+    reader = t.model.reader
+    parts = [reader.bert.embeddings.token, *(x.up for x in reader.bert.layers), reader.qa_outputs]
+    before = [part.weight.clone() for part in parts]
+    t.step([encoder.batch(windows)], 0.01)
+    moved = [
+        (part.weight - old).abs().max().item() for part, old in zip(parts, before, strict=True)
+    ]
+    assert moved == pytest.approx([0.01 * share for share in shares], rel=0.01)
+    assert [part.weight.requires_grad for part in parts] == [share > 0 for share in shares]
+
+
+@pytest.mark.parametrize("recipe, same", [("paper", False), ("fast", True)])
+def test_only_the_fast_recipe_has_no_dropout(model, encoder, windows, recipe, same):
+    t, b = trainer(model, recipe=recipe, debias="none"), encoder.batch(windows)
+    assert torch.equal(t.losses(b)[0], t.losses(b)[0]) == same
+
+
+def test_line_ups_grow_as_the_recipe_says(run, monkeypatch):
+    seen, batch = [], TrainingSet.batch
+    monkeypatch.setattr(TrainingSet, "batch", lambda t, ws: seen.append(ws) or batch(t, ws))
+    monkeypatch.setitem(train.RECIPES, "x", train.Recipe(rivals=(0, 1, 3)))
+    run(recipe="x", debias="lineup", max_steps=6)
+    sentences = [{len(w.example.passage.bounds) - 1 for w in windows} for windows in seen]
+    assert sentences == [{1}, {1}, {2}, {2}, {4}, {4}]
 
 
 def test_learning_rate():
