@@ -126,8 +126,7 @@ def time_training(inputs: train.Inputs, on: tuple, warm: int, steps: int) -> tup
     facts = against_matrix(contestant(on, "Training"), run, warm, 3 * n, on)  # backward is twice
     facts["Share of padding"] = 1 - sum(n) / sum(batch.mask.numel() for batch in run[warm:])
     paper, fast, best = minutes_of(["paper", "fast", "best"], inputs, on, warm, max(steps, 10))
-    facts |= {"Minutes for lm + PGHC": paper, "Share of that for fast": fast / paper}
-    facts["For best"] = best / paper
+    facts |= {"Minutes for lm + PGHC": paper, "Fast's share": fast / paper, "Best's": best / paper}
     rivals = {}
     for job, batches in ("Training", run), ("Scoring", dev):
         for how in "SDPA", "eager attention", "compiled":
@@ -164,9 +163,8 @@ def time_asking(inputs: train.Inputs, on: tuple, warm: int, steps: int) -> tuple
     n = [encoder.length(w) for e in encoder.examples(drawn[32:]) for w in encoder.windows(e)]
     pairs = zip(asking(old)(drawn), asking(ours, max_answer_len=15)(drawn), strict=True)
     same = [a["answer"] == b["answer"] for a, b in pairs]
-    return rivals, against_matrix(asking(ours), files, 1, n, on) | {
-        "Same answers": sum(same) / len(same)
-    }
+    facts = against_matrix(asking(ours), files, 1, n, on)
+    return rivals, facts | {"Same answers": sum(same) / len(same)}
 
 
 def main(s: Settings) -> None:
@@ -175,8 +173,7 @@ def main(s: Settings) -> None:
     warm, steps = (20, 100) if device.type == "cuda" else (2, 6)
     dev = s.dev or str(downloads.squad("dev"))
     inputs = train.read_inputs(train.Settings("k1", "lm", model=s.model, train=s.train, dev=dev))
-    row = devices.environment(device)
-    row |= {"model": s.model, "precision": precision}
+    row = devices.environment(device) | {"model": s.model, "precision": precision}
     row["versions"]["transformers"] = transformers.__version__
     contest, on = time_asking if s.ask else time_training, (inputs.source, device, precision)
     row["rivals"], row["facts"] = contest(inputs, on, warm, s.steps or steps)
