@@ -56,7 +56,7 @@ def speed(row: dict) -> str:
     versions = ", ".join(f"{name} {row['versions'][name]}" for name in ("torch", "transformers"))
     title = f"**{row['hardware']}, {row['precision']}**: `{row['model']}`, {versions}."
     table = markdown(["`transformers`", "Its ms a batch", "Ours", "Our speed over its"], rows)
-    facts = "".join(f"- {name}: {value:,.4g}\n" for name, value in row["facts"].items())
+    facts = "".join(f"- {name}: {value:,.3f}\n" for name, value in row["facts"].items())
     return f"{title}\n\n{table}\n{facts}"
 
 
