@@ -52,7 +52,7 @@ class Layout:
         grid (B, L)     a a a a      pack ->     packed (T,)    a a a a b b c c c
                         b b . .                  slots          0 1 2 3 4 5 8 9 10
                         c c c .      <- pad      row            0 0 0 0 1 1 2 2 2
-                                                 bounds         0       4   6     9
+                                                 first          0       4   6
     """
 
     def __init__(self, mask: Tensor, slots: Tensor | None = None):
@@ -61,9 +61,7 @@ class Layout:
         # Finding the slots would make the CPU wait for a GPU, so a batch brings its own.
         self.slots = mask.flatten().nonzero()[:, 0] if slots is None else slots  # (T,)
         self.row = self.slots // L  # (T,)
-        rows = torch.arange(B + 1, device=mask.device)
-        self.bounds = torch.searchsorted(self.row, rows, out_int32=True)  # (B + 1,)
-        self.first = self.bounds[:-1]  # (B,): each row's [CLS]
+        self.first = torch.searchsorted(self.row, torch.arange(B, device=mask.device))  # (B,)
         self.lengths = mask.sum(dim=1)  # (B,)
 
     def pack(self, grid: Tensor) -> Tensor:
@@ -194,25 +192,8 @@ class Bert(nn.Module):
 # ---- The model ends here. Next, what Attention.attend computes, in one call for a GPU. ----
 
 
-def has_flash(q: Tensor, p: float) -> bool:
-    """It needs half precision, an RTX 30-series card or later, and a build of torch with it."""
-    if not q.is_cuda or q.shape[-1] % 8:
-        return False
-    heads = q.transpose(0, 1)[None]  # (1, H, T, d), the shape that the question is put in
-    question = torch.backends.cuda.SDPAParams(heads, heads, heads, None, p, False, False)
-    return torch.backends.cuda.can_use_flash_attention(question)
-
-
 def attend_to_all_rows(qkv: Tensor, layout: Layout, p: float) -> Tensor:
-    """(T, 3, H, d) -> (T, H, d)"""
-    q, k, v = qkv.unbind(dim=1)  # (T, H, d) each
-    if has_flash(q, p):
-        # FlashAttention takes the tokens packed, with each row's bounds. This is the call behind
-        # PyTorch's varlen_attn, which does not hand on a dropout rate.
-        L, bounds = layout.mask.shape[1], layout.bounds
-        flash = torch.ops.aten._flash_attention_forward
-        return flash(q, k, v, bounds, bounds, L, L, p, is_causal=False, return_debug_mask=False)[0]
-    # Any other kernel needs the grid back, and a mask to hide its padding.
+    """(T, 3, H, d) -> (T, H, d). This needs the grid back, and a mask to hide its padding."""
     q, k, v = layout.pad(qkv).permute(2, 0, 3, 1, 4)  # (B, H, L, d) each
     mixed = F.scaled_dot_product_attention(q, k, v, layout.mask[:, None, None, :], p)
     return layout.pack(mixed.transpose(1, 2))

@@ -155,18 +155,3 @@ def test_gpu_gradients(still_model, encoder, windows, precision, error):
     found_loss, found = loss_and_gradients(t, b)
     assert found_loss == pytest.approx(loss, rel=error)
     assert (found / 256 - wanted).norm() < error * wanted.norm()
-
-
-@gpu
-def test_flash_drops_the_same_weights_forward_and_backward():
-    """The output is linear in the values, so <output, g> = <values, their gradient>."""
-    torch.manual_seed(0)
-    layout = Layout(torch.arange(200, device=CUDA) < torch.tensor([[200], [9], [130]], device=CUDA))
-    qkv = torch.randn(339, 3, 2, 64, device=CUDA, dtype=torch.float16, requires_grad=True)
-    if not bert.has_flash(qkv[:, 0], 0.5):
-        pytest.skip("this card or build has no FlashAttention")
-    mixed = bert.attend_to_all_rows(qkv, layout, 0.5)
-    mixed.backward(mixed.detach())
-    backward = (qkv[:, 2].float() * qkv.grad[:, 2]).sum()
-    assert_close(backward, mixed.float().square().sum(), rtol=0.01, atol=0)
-    assert mixed.std() > 1.2 * bert.attend_to_all_rows(qkv, layout, 0.0).std()
