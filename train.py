@@ -17,7 +17,6 @@ the same command continues it.
 # Shapes:  B rows in a batch    L the longest row    V views of a row (see pghc.py)
 
 import math
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -90,9 +89,6 @@ class Recipe(NamedTuple):
     epochs: int = 2
     batch_size: int = 12
 
-    # A layer's rate, as a share of the rate of the layer above. It is the lower layers that hold
-    # the language, so if they go gently, the top can go much faster.
-    falloff: float = 1.0
     # The share of the stack, from the embeddings up, that does not learn. The backward pass is
     # two thirds of a step, and it stops where that begins.
     frozen: float = 0.0
@@ -105,10 +101,7 @@ class Recipe(NamedTuple):
 
 RECIPES = {
     "paper": Recipe(),
-    "fast": Recipe(
-        1.5e-4, 0.1, 1, 32, falloff=0.85, frozen=0.3, dropout=False, rivals=(0, 0, 0, 1, 3)
-    ),
-    "best": Recipe(1.5e-4, 0.1, 2, 32, falloff=0.85),
+    "fast": Recipe(1e-4, 0.1, 1, 32, frozen=0.3, dropout=False, rivals=(0, 0, 0, 1, 3)),
 }
 
 
@@ -148,7 +141,7 @@ class Settings:
     max_length: int = flag(512, "tokens in a window", command.LENGTH)
 
     # The optimiser. The recipe fills in what is left out; the figures in brackets are the paper's.
-    recipe: str = flag("paper", "how to train: fast and best are ours", choices=RECIPES)
+    recipe: str = flag("paper", "how to train: as the paper does, or fast", choices=RECIPES)
     lr: float = flag(None, "Adam's highest rate; it falls linearly to 0 (3e-5)", command.POSITIVE)
     warmup: float = flag(None, "the share of steps over which it first rises (0)", command.SHARE)
     epochs: int = flag(None, "passes over the training windows (2)", command.COUNT)
@@ -216,24 +209,6 @@ class Settings:
 # ---- One step ----
 
 
-def learners(model: pghc.Objective, recipe: Recipe) -> list[dict]:
-    """The weights that learn, in groups for Adam. Each group gets its own share of the rate."""
-    bert = model.reader.bert
-    stack = [bert.embeddings, *bert.layers]  # from the bottom up
-    for part in stack[: round(recipe.frozen * len(stack))]:
-        part.requires_grad_(False)
-
-    shares = dict.fromkeys(model.parameters(), 1.0)  # the heads keep the whole rate
-    for depth, part in enumerate(reversed(stack)):
-        shares |= dict.fromkeys(part.parameters(), recipe.falloff**depth)
-
-    groups = defaultdict(list)
-    for weight, share in shares.items():
-        if weight.requires_grad:
-            groups[share].append(weight)
-    return [{"params": weights, "share": share} for share, weights in groups.items()]
-
-
 class Trainer:
     """A model, its optimiser, and the step that improves it."""
 
@@ -250,10 +225,12 @@ class Trainer:
         )
         recipe = RECIPES[s.recipe]
         self.model.to(device).train(recipe.dropout)  # all that train() does here is switch dropout
-        self.parameters = list(self.model.parameters())
-        # With no weight decay, AdamW is plain Adam. "fused" updates a whole group in one call.
-        groups = learners(self.model, recipe)
-        self.adam = torch.optim.AdamW(groups, s.lr, weight_decay=0.0, fused=True)
+        stack = [reader.bert.embeddings, *reader.bert.layers]  # from the bottom up
+        for part in stack[: round(recipe.frozen * len(stack))]:
+            part.requires_grad_(False)
+        self.parameters = [weight for weight in self.model.parameters() if weight.requires_grad]
+        # With no weight decay, AdamW is plain Adam. "fused" updates all the weights in one call.
+        self.adam = torch.optim.AdamW(self.parameters, s.lr, weight_decay=0.0, fused=True)
         # Older GPUs use fp16, which rounds small gradients to 0 unless the loss is scaled up
         # first. In any other precision the scaler passes everything through untouched.
         self.scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
@@ -295,8 +272,7 @@ class Trainer:
         #     weight -= lr * m / sqrt(v)
         # So a weight moves by about lr whatever the size of its gradient, and by less where that
         # keeps changing sign. The scaler skips the update if fp16 overflowed, and adjusts itself.
-        for group in self.adam.param_groups:
-            group["lr"] = lr * group["share"]
+        self.adam.param_groups[0]["lr"] = lr
         self.scaler.step(self.adam)
         self.scaler.update()
 

@@ -74,7 +74,7 @@ class Run:
             names = {weight: name for name, weight in self.model.named_parameters()}
             state = {
                 i: {k: saved[f"{k}/{names[w]}"].clone() for k in ("step", "exp_avg", "exp_avg_sq")}
-                for i, w in enumerate(w for g in self.adam.param_groups for w in g["params"])
+                for i, w in enumerate(self.adam.param_groups[0]["params"])
             }
         except (SafetensorError, KeyError) as error:
             raise ValueError(

@@ -80,7 +80,7 @@ def contestant(on: tuple, job: str, how: str | None = None) -> Callable[[Batch],
         forward: Any = torch.compile(net, dynamic=True) if how == "compiled" else net
         reader = OtherReader(forward, source.config.type_vocab_size > 1)
         trainer.parameters = list(net.parameters())
-        trainer.adam = torch.optim.AdamW([{"params": trainer.parameters, "share": 1}], fused=True)
+        trainer.adam = torch.optim.AdamW(trainer.parameters, fused=True)
 
         def loss(ids: Any, segments: Any, layout: Any, labels: Any, _: Any) -> tuple:
             ce = F.cross_entropy(reader(ids, segments, layout)[0].mT, labels, reduction="none")
@@ -125,8 +125,8 @@ def time_training(inputs: train.Inputs, on: tuple, warm: int, steps: int) -> tup
     n = [int(row.sum()) for batch in run[warm:] for row in batch.mask]
     facts = against_matrix(contestant(on, "Training"), run, warm, 3 * n, on)  # backward is twice
     facts["Share of padding"] = 1 - sum(n) / sum(batch.mask.numel() for batch in run[warm:])
-    paper, fast, best = minutes_of(["paper", "fast", "best"], inputs, on, warm, max(steps, 10))
-    facts |= {"Minutes for lm + PGHC": paper, "Fast's share": fast / paper, "Best's": best / paper}
+    paper, fast = minutes_of(["paper", "fast"], inputs, on, warm, max(steps, 10))
+    facts |= {"Minutes for lm + PGHC": paper, "Fast's share of that": fast / paper}
     rivals = {}
     for job, batches in ("Training", run), ("Scoring", dev):
         for how in "SDPA", "eager attention", "compiled":

@@ -53,7 +53,7 @@ def test_defaults_are_the_papers():
         ("--train mine", "full lineup"),
         ("--train mine --split k2 --debias bp", "k2 bp+pg+hc"),
         ("--recipe fast", "k1 lineup"),
-        ("--recipe best --debias lm", "k1 lm+pg+hc"),
+        ("--recipe fast --debias lm", "k1 lm+pg+hc"),
         ("--debias rp", "k1 rp+pg+hc"),
         *[(f"--debias {name}", f"k1 {name}") for name in ("none", "poe", "move", "lineup")],
         ("--debias none --hc", "k1 none+hc"),
@@ -117,17 +117,15 @@ def test_each_remedy_is_made_of_the_parts_that_it_names():
 
 
 def test_a_flag_overrules_the_recipe_and_only_ours_are_named_in_a_runs_identity():
-    s, best = train.Settings(recipe="best", lr=0.5), train.RECIPES["best"]
-    assert (s.lr, s.warmup, s.epochs, s.batch_size) == (0.5, *best[1:4])
-    assert s.deciding()["recipe"] == "best" and "recipe" not in train.Settings().deciding()
+    s, fast = train.Settings(recipe="fast", lr=0.5), train.RECIPES["fast"]
+    assert (s.lr, s.warmup, s.epochs, s.batch_size) == (0.5, *fast[1:4])
+    assert s.deciding()["recipe"] == "fast" and "recipe" not in train.Settings().deciding()
 
 
-@pytest.mark.parametrize("frozen, shares", [(0, [1 / 4, 1 / 2, 1, 1]), (0.6, [0, 0, 1, 1])])
-def test_lower_layers_learn_slower_or_not_at_all(
-    model, encoder, windows, monkeypatch, frozen, shares
-):
+@pytest.mark.parametrize("frozen, shares", [(0, [1, 1, 1, 1]), (0.6, [0, 0, 1, 1])])
+def test_frozen_layers_do_not_learn(model, encoder, windows, monkeypatch, frozen, shares):
     """Adam's first step moves a weight by just its rate."""
-    monkeypatch.setitem(train.RECIPES, "x", train.Recipe(falloff=0.5, frozen=frozen))
+    monkeypatch.setitem(train.RECIPES, "x", train.Recipe(frozen=frozen))
     t = trainer(model, recipe="x")
     reader = t.model.reader
     parts = [reader.bert.embeddings.token, *(x.up for x in reader.bert.layers), reader.qa_outputs]
