@@ -4,7 +4,7 @@
 
     python train.py --split k1 --debias none    the disease
     python train.py --split k1 --debias lm      the paper's cure, PLM-PGHC
-    python train.py --recipe fast               our own, in a fraction of the time
+    python train.py --recipe fast               our own cure, in one short epoch
 
 The default recipe is the paper's, but for four departures: see docs/results.md. If a run stops,
 the same command continues it.
@@ -119,7 +119,7 @@ class Settings:
     debias: str = flag(
         None,
         "; ".join(f"{name}: {remedy.about}" for name, remedy in REMEDIES.items())
-        + " (default: lm; lineup with --train, or another --recipe)",
+        + " (default: lm, or lineup with --train or --recipe fast)",
         choices=REMEDIES,
     )
     pg: bool = flag(None, "positional generalization: two views and a KL (default with rp, bp, lm)")

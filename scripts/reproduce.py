@@ -32,10 +32,11 @@ MODELS = {
 PAPER = ["none", "rp", "rp+pg+hc", "bp", "bp+pg+hc", "lm", "lm+pg+hc"]
 OTHERS = [name for name in train.REMEDIES if name not in PAPER]
 READINGS = ["pg_average=True", "kl_after_prior=False", "context_first=True"]
-BRIEF = "epochs=1,lr=0.00015,warmup=0.1"
+BRIEF, ONE_EPOCH = (f"epochs=1,lr={lr},warmup=0.1" for lr in (1.5e-4, 6e-5))
 REWORDED = ["", ",paraphrase_loss=augment", ",paraphrase_loss=js,paraphrase_supervised=True"]
-# The fast recipe with one of its ideas undone, to see what that brought.
-for idea in "frozen", "dropout", "rivals":
+IDEAS = ["frozen", "dropout", "rivals"]  # of the fast recipe: undo one, to see what it brought
+FAST = ["fast", "fast,batch_size=12", *[f"fast-but-{idea}" for idea in IDEAS]]
+for idea in IDEAS:
     undone = {idea: getattr(train.Recipe(), idea)}
     train.RECIPES[f"fast-but-{idea}"] = train.RECIPES["fast"]._replace(**undone)
 # A run is "split,method,other settings", and then "/seed1" unless its seed is 0. Those that end in
@@ -43,9 +44,8 @@ for idea in "frozen", "dropout", "rivals":
 GROUPS = {
     "main": [f"k1,{m}" for m in PAPER + OTHERS] + ["full,none,train_fraction=0.324"],
     "seeds": [f"k1,{m}/seed{n}" for m in ("lm+pg+hc", "lm", "lineup", "none") for n in range(3)],
-    "speedrun": [f"k1,lineup,recipe=fast/seed{n}" for n in range(3)]
-    + ["k1,lineup,epochs=1,lr=6e-05,warmup=0.1"],
-    "holdout": [f"k1,lineup,recipe={r},train_fraction=0.4,holdout" for r in train.RECIPES],
+    "speedrun": [f"k1,lineup,recipe=fast/seed{n}" for n in range(3)] + [f"k1,lineup,{ONE_EPOCH}"],
+    "holdout": [f"k1,lineup,recipe={r},train_fraction=0.4,holdout" for r in FAST],
     "choices": [f"k1,lm+pg+hc,{reading}" for reading in READINGS]
     + [f"k1,{m}+{part}" for m in ("lm", "rp", "bp") for part in ("pg", "hc")],
     "splits": [f"k{k},{m}" for m in ("none", "lm", "lm+pg+hc", "lineup") for k in "2345"],
