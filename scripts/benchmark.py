@@ -173,7 +173,7 @@ def main(s: Settings) -> None:
     warm, steps = (20, 100) if device.type == "cuda" else (2, 6)
     dev = s.dev or str(downloads.squad("dev"))
     inputs = train.read_inputs(train.Settings("k1", "lm", model=s.model, train=s.train, dev=dev))
-    row = devices.environment(device) | {"model": s.model, "precision": precision}
+    row: dict = devices.environment(device) | {"model": s.model, "precision": precision}
     row["versions"]["transformers"] = transformers.__version__
     contest, on = time_asking if s.ask else time_training, (inputs.source, device, precision)
     row["rivals"], row["facts"] = contest(inputs, on, warm, s.steps or steps)
