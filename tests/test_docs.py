@@ -233,7 +233,7 @@ def test_the_benchmark_runs(model, made_up, tmp_path, monkeypatch):
     assert list(row["rivals"]) == [
         f"{job}, {how}" for job in ("Training", "Scoring") for how in ("SDPA", "eager attention")
     ]
-    assert 0 < row["facts"]["Fast's share"] < float("inf")
+    assert 0 < row["facts"]["Fast's share of that"] < float("inf")
     theirs, ours = row["rivals"]["Training, eager attention"]
     ratio = theirs / ours
     assert re.search(rf"eager attention \|.*\| {ratio:.2f} \|", report.speed(row))
