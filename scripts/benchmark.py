@@ -76,9 +76,9 @@ def contestant(on: tuple, job: str, how: str | None = None) -> Callable[[Batch],
     if how:
         options = {"attn_implementation": "eager" if how == "eager attention" else "sdpa"}
         net = transformers.AutoModelForQuestionAnswering.from_pretrained(source.folder, **options)
-        net.to(device, devices.DTYPES[precision if job == "Scoring" else "fp32"]).train()
+        net.base_model.to(devices.DTYPES[precision if job == "Scoring" else "fp32"])  # not the head
         forward: Any = torch.compile(net, dynamic=True) if how == "compiled" else net
-        reader = OtherReader(forward, source.config.type_vocab_size > 1)
+        reader = OtherReader(forward, source.config.type_vocab_size > 1).to(device).train()
         trainer.parameters = list(net.parameters())
         trainer.adam = torch.optim.AdamW(trainer.parameters, fused=True)
 
