@@ -30,7 +30,7 @@ A model that reads picks sentence 1 for 25% of these questions.
 
 lm, the learned mixin, hands "look in sentence 1" to a prior, so the model has less
 to gain by learning it. PGHC is meant to add to that. With twelve layers on SQuAD it
-does, but in a model this small it tends to do harm: see docs/results.md.
+does, but in a model this small it tends to do harm: see docs/tutorial.md.
 move puts the answer's sentence in a random place, so there is no shortcut to learn.
 """
 
