@@ -71,10 +71,10 @@ class Run:
             # Before format 3, the mixin's gate lay outside the mixin.
             saved = {key.replace("/trust.", "/mix.trust."): t for key, t in stored.items()}
             self.model.load_state_dict({k: saved[f"model/{k}"] for k in self.model.state_dict()})
-            names = {weight: name for name, weight in self.model.named_parameters()}
+            names = [name for name, w in self.model.named_parameters() if w.requires_grad]
             state = {
-                i: {k: saved[f"{k}/{names[w]}"].clone() for k in ("step", "exp_avg", "exp_avg_sq")}
-                for i, w in enumerate(self.adam.param_groups[0]["params"])
+                i: {k: saved[f"{k}/{name}"].clone() for k in ("step", "exp_avg", "exp_avg_sq")}
+                for i, name in enumerate(names)
             }
         except (SafetensorError, KeyError) as error:
             raise ValueError(

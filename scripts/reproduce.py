@@ -32,7 +32,7 @@ MODELS = {
 PAPER = ["none", "rp", "rp+pg+hc", "bp", "bp+pg+hc", "lm", "lm+pg+hc"]
 OTHERS = [name for name in train.REMEDIES if name not in PAPER]
 READINGS = ["pg_average=True", "kl_after_prior=False", "context_first=True"]
-BRIEF, ONE_EPOCH = (f"epochs=1,lr={lr},warmup=0.1" for lr in (1.5e-4, 6e-5))
+BRIEF, ONE_EPOCH = "epochs=1,lr=0.00015,warmup=0.1", "epochs=1,lr=6e-05,warmup=0.1"
 REWORDED = ["", ",paraphrase_loss=augment", ",paraphrase_loss=js,paraphrase_supervised=True"]
 IDEAS = ["frozen", "dropout", "rivals"]  # of the fast recipe: undo one, to see what it brought
 FAST = ["fast", "fast,batch_size=12", *[f"fast-but-{idea}" for idea in IDEAS]]

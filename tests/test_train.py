@@ -122,8 +122,8 @@ def test_a_flag_overrules_the_recipe_and_only_ours_are_named_in_a_runs_identity(
     assert s.deciding()["recipe"] == "fast" and "recipe" not in train.Settings().deciding()
 
 
-@pytest.mark.parametrize("frozen, shares", [(0, [1, 1, 1, 1]), (0.6, [0, 0, 1, 1])])
-def test_frozen_layers_do_not_learn(model, encoder, windows, monkeypatch, frozen, shares):
+@pytest.mark.parametrize("frozen, learns", [(0, [1, 1, 1, 1]), (0.6, [0, 0, 1, 1])])
+def test_frozen_layers_do_not_learn(model, encoder, windows, monkeypatch, frozen, learns):
     """Adam's first step moves a weight by just its rate."""
     monkeypatch.setitem(train.RECIPES, "x", train.Recipe(frozen=frozen))
     t = trainer(model, recipe="x")
@@ -134,8 +134,8 @@ def test_frozen_layers_do_not_learn(model, encoder, windows, monkeypatch, frozen
     moved = [
         (part.weight - old).abs().max().item() for part, old in zip(parts, before, strict=True)
     ]
-    assert moved == pytest.approx([0.01 * share for share in shares], rel=0.01)
-    assert [part.weight.requires_grad for part in parts] == [share > 0 for share in shares]
+    assert moved == pytest.approx([0.01 * yes for yes in learns], rel=0.01)
+    assert [part.weight.requires_grad for part in parts] == learns
 
 
 @pytest.mark.parametrize("recipe, same", [("paper", False), ("fast", True)])
