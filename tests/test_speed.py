@@ -42,6 +42,7 @@ def test_a_copy_of_a_reader_is_its_own(model, encoder, windows):
 def test_every_command_keeps_few_kernels(script, qa_model, made_up, monkeypatch):
     monkeypatch.delenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY", raising=False)
     monkeypatch.setattr(devices, "best_precision", lambda _: "fp32")
+    monkeypatch.setattr(devices, "default_device", lambda: "cpu")
     line = [qa_model, "?", "Ada."] if script is ask else ["--run", qa_model, "--dev", made_up]
     script.main(parse(script.Settings, "", line))
     assert os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] == "0"
