@@ -116,9 +116,11 @@ def minutes_of(recipes: list[str], inputs: train.Inputs, on: tuple, warm: int, n
 
 
 def time_training(inputs: train.Inputs, on: tuple, warm: int, steps: int) -> tuple[dict, dict]:
-    """On the default run's own batches; and on evenly spaced ones of dev, sorted by length."""
+    """On batches of the default run, and of dev. Both are evenly spaced, by their length."""
     encoder, k1 = inputs.encoder, TrainingSet(inputs.encoder, inputs.examples)
-    run = [k1.batch(train.draw(train.Settings(), k1, n)) for n in range(warm + steps)]
+    drawn = [k1.batch(train.draw(train.Settings(), k1, n)) for n in range(21 * steps)]
+    drawn.sort(key=lambda batch: -batch.mask.numel())
+    run = [drawn[9], drawn[-10]] * (warm // 2) + drawn[10::21]  # or a new size compiles when timed
     rows = sorted(TrainingSet(encoder, encoder.examples(inputs.dev)).windows, key=encoder.length)
     firsts = torch.linspace(0, len(rows), 2 * steps + 1)[1::2].int().tolist()
     dev = [encoder.batch(rows[i : i + 24]) for i in firsts[::-1][:1] * warm + firsts]
@@ -141,10 +143,9 @@ def time_training(inputs: train.Inputs, on: tuple, warm: int, steps: int) -> tup
 def time_asking(inputs: train.Inputs, on: tuple, warm: int, steps: int) -> tuple[dict, dict]:
     """On batches of 32 dev questions, drawn at random."""
     source, device, precision = on
-    ours, dtype = ask.load(source.folder, str(device)), devices.DTYPES[precision]
-    old = transformers.pipeline(
-        "question-answering", str(source.folder), device=device, dtype=dtype
-    )
+    folder, dtype = str(source.folder), devices.DTYPES[precision]
+    ours = ask.load(folder, str(device))
+    old = transformers.pipeline("question-answering", folder, device=device, dtype=dtype)
     drawn = random.Random(0).sample(inputs.dev, 32 * (1 + steps))
     files = [drawn[i : i + 32] for i in range(0, len(drawn), 32)]
 
@@ -162,9 +163,8 @@ def time_asking(inputs: train.Inputs, on: tuple, warm: int, steps: int) -> tuple
     encoder = ours.encoder
     n = [encoder.length(w) for e in encoder.examples(drawn[32:]) for w in encoder.windows(e)]
     pairs = zip(asking(old)(drawn), asking(ours, max_answer_len=15)(drawn), strict=True)
-    same = [a["answer"] == b["answer"] for a, b in pairs]
-    facts = against_matrix(asking(ours), files, 1, n, on)
-    return rivals, facts | {"Same answers": sum(same) / len(same)}
+    same = sum(a["answer"] == b["answer"] for a, b in pairs) / len(drawn)
+    return rivals, against_matrix(asking(ours), files, 1, n, on) | {"Same answers": same}
 
 
 def main(s: Settings) -> None:
