@@ -102,6 +102,7 @@ class Recipe(NamedTuple):
 RECIPES = {
     "paper": Recipe(),
     "fast": Recipe(1e-4, 0.1, 1, 32, frozen=0.3, dropout=False, rivals=(0, 0, 0, 1, 3)),
+    "best": Recipe(8e-5, 0.1, 2, 32, rivals=(1, 3, 3, 3)),
 }
 
 
@@ -119,7 +120,7 @@ class Settings:
     debias: str = flag(
         None,
         "; ".join(f"{name}: {remedy.about}" for name, remedy in REMEDIES.items())
-        + " (default: lm, or lineup with --train or --recipe fast)",
+        + " (default: lm, or lineup with --train or a recipe of ours)",
         choices=REMEDIES,
     )
     pg: bool = flag(None, "positional generalization: two views and a KL (default with rp, bp, lm)")
@@ -141,7 +142,7 @@ class Settings:
     max_length: int = flag(512, "tokens in a window", command.LENGTH)
 
     # The optimiser. The recipe fills in what is left out; the figures in brackets are the paper's.
-    recipe: str = flag("paper", "how to train: as the paper does, or fast", choices=RECIPES)
+    recipe: str = flag("paper", "train as the paper does, fast, or for F1", choices=RECIPES)
     lr: float = flag(None, "Adam's highest rate; it falls linearly to 0 (3e-5)", command.POSITIVE)
     warmup: float = flag(None, "the share of steps over which it first rises (0)", command.SHARE)
     epochs: int = flag(None, "passes over the training windows (2)", command.COUNT)

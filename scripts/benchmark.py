@@ -127,8 +127,8 @@ def time_training(inputs: train.Inputs, on: tuple, warm: int, steps: int) -> tup
     n = [int(row.sum()) for batch in run[warm:] for row in batch.mask]
     facts = against_matrix(contestant(on, "Training"), run, warm, 3 * n, on)  # backward is twice
     facts["Share of padding"] = 1 - sum(n) / sum(batch.mask.numel() for batch in run[warm:])
-    paper, fast = minutes_of(["paper", "fast"], inputs, on, warm, max(steps, 10))
-    facts |= {"Minutes for lm + PGHC": paper, "Fast's share of that": fast / paper}
+    lm, fast, best = minutes_of(["paper", "fast", "best"], inputs, on, warm, max(steps, 10))
+    facts |= {"Minutes for lm + PGHC": lm, "Fast's share of that": fast / lm, "Best's": best / lm}
     rivals = {}
     for job, batches in ("Training", run), ("Scoring", dev):
         for how in "SDPA", "eager attention", "compiled":

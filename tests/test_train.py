@@ -53,6 +53,7 @@ def test_defaults_are_the_papers():
         ("--train mine", "full lineup"),
         ("--train mine --split k2 --debias bp", "k2 bp+pg+hc"),
         ("--recipe fast", "k1 lineup"),
+        ("--recipe best", "k1 lineup"),
         ("--recipe fast --debias lm", "k1 lm+pg+hc"),
         ("--debias rp", "k1 rp+pg+hc"),
         *[(f"--debias {name}", f"k1 {name}") for name in ("none", "poe", "move", "lineup")],
