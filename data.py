@@ -505,6 +505,8 @@ def lineup(window: Window, training: TrainingSet, near: int = 20) -> Window:
 
     sentences = [own]
     room = training.room(example) - len(own)  # a line-up must fit in one window
+    if room < 0:  # the answer's sentence alone needs several
+        return window
     for candidate in candidates:
         if len(sentences) > training.rivals:
             break

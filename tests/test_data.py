@@ -317,6 +317,14 @@ def test_with_no_rival_that_fits_the_paragraph_stays(encoder, others):
     assert seen == {("alice . bruno built rome .", "rome"): 20}
 
 
+@pytest.mark.parametrize("rivals", [0, 3])
+def test_a_sentence_longer_than_a_window_stays_in_its_windows(encoder, rivals):
+    encoder = replace(encoder, max_length=20)
+    texts = [("Alice " + "built the tower " * 9 + ". Bruno.", "Alice"), ("Clara.", "Clara")]
+    ((context, label),) = lineups(encoder, texts, 5, rivals)
+    assert label == "alice" and len(context.split()) < 20
+
+
 def test_a_lineup_keeps_an_answer_of_several_sentences_whole(encoder):
     texts = [("Alice. Bruno built Rome. Clara built. David.", "Rome. Clara"), ("Oslo.", "Oslo")]
     assert ("bruno built rome . clara built . oslo .", "rome . clara") in lineups(
