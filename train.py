@@ -5,6 +5,7 @@
     python train.py --split k1 --debias none    the disease
     python train.py --split k1 --debias lm      the paper's cure, PLM-PGHC
     python train.py --recipe fast               our own cure, in one short epoch
+    python train.py --recipe best               that cure, in two full ones
 
 The default recipe is the paper's, but for four departures: see docs/results.md. If a run stops,
 the same command continues it.

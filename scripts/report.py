@@ -2,7 +2,7 @@
 
 A table lies between `<!-- table: RUNS; TITLE=COLUMN; ... -->` and `<!-- end -->`. RUNS is a regex
 for the names of its runs. A COLUMN is "keys/into/a/record:format", or with no format the EM / F1
-that is found there. Only what has been measured gets a row.
+that is found there, or "paper" for the one in results.md. Only what has been measured gets a row.
 """
 
 import json
@@ -20,6 +20,7 @@ from plumbing.folders import method_name
 DOCS = ROOT / "docs"
 MODELS = {"base": "BERT-base", "minilm": "MiniLM-L12", "medium": "MiniLM-L6"}
 RECORDS = recorded(DOCS / "results.jsonl")
+PAPER = dict(re.findall(r"\n\| ([^|]+) \| (\S+ / \S+)", (DOCS / "results.md").read_text("utf-8")))
 
 
 def settings(pattern: str) -> dict[tuple[str, str], list[dict]]:
@@ -65,9 +66,10 @@ def table(spec: str) -> str:
         return "\n".join(map(speed, json.loads((DOCS / "speed.json").read_bytes())))
     pattern, *parts = spec.split("; ")
     columns = dict(part.split("=") for part in parts)
-    rows = [
-        [*k, *(cell(runs, c) for c in columns.values())] for k, runs in settings(pattern).items()
-    ]
+    rows = []
+    for (model, method), runs in settings(pattern).items():
+        row = [PAPER.get(method, "-") if c == "paper" else cell(runs, c) for c in columns.values()]
+        rows.append([model, method, *row])
     return markdown(["Model", "Method", *columns], rows)
 
 
@@ -81,7 +83,7 @@ def pages() -> dict[Path, str]:
 if __name__ == "__main__":
     for page, text in pages().items():
         page.write_bytes(text.encode())
-    shown = settings(r"minilm/k1,(none|lm|lm\+pg\+hc|lineup)")
-    lines = {k[1]: plot.mean_and_spread([*map(plot.f1_by_sentence, v)]) for k, v in shown.items()}
-    title = "Measured here: MiniLM-L12,\ntrained only on answers in sentence 1"
-    plot.draw(lines, DOCS / "f1-by-sentence.png", title)
+    found = settings(r"base/k1,(none|lm|lm\+pg\+hc|lineup)").items()
+    shown = {f"{method}: {cell(runs, 'f1:.1f')} in all": runs for (_, method), runs in found}
+    lines = {k: plot.mean_and_spread([*map(plot.f1_by_sentence, v)]) for k, v in shown.items()}
+    plot.draw(lines, DOCS / "f1-by-sentence.png", "BERT-base, trained on answers in sentence 1")

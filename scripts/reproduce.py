@@ -30,21 +30,19 @@ MODELS = {
     "medium": MINILM.format(6) + " --lr=1.5e-4 --warmup=0.1",
 }
 PAPER = ["none", "rp", "rp+pg+hc", "bp", "bp+pg+hc", "lm", "lm+pg+hc"]
-OTHERS = [name for name in train.REMEDIES if name not in PAPER]
 READINGS = ["pg_average=True", "kl_after_prior=False", "context_first=True"]
-BRIEF, ONE_EPOCH = "epochs=1,lr=0.00015,warmup=0.1", "epochs=1,lr=6e-05,warmup=0.1"
+BRIEF, UNBIASED = "epochs=1,lr=0.00015,warmup=0.1", "full,none,train_fraction=0.324"
 REWORDED = ["", ",paraphrase_loss=augment", ",paraphrase_loss=js,paraphrase_supervised=True"]
-IDEAS = ["frozen", "dropout", "rivals"]  # of the fast recipe: undo one, to see what it brought
-FAST = ["fast", "fast,batch_size=12", *[f"fast-but-{idea}" for idea in IDEAS]]
-for idea in IDEAS:
+for idea in "frozen", "dropout", "rivals":  # of the fast recipe: undo one, to see what it brought
     undone = {idea: getattr(train.Recipe(), idea)}
     train.RECIPES[f"fast-but-{idea}"] = train.RECIPES["fast"]._replace(**undone)
+FAST = ["fast,batch_size=12", *[name for name in train.RECIPES if name.startswith("fast")]]
 # A run is "split,method,other settings", and then "/seed1" unless its seed is 0. Those that end in
 # "holdout" choose between methods, so they are scored on training articles and never see dev.
 GROUPS = {
-    "main": [f"k1,{m}" for m in PAPER + OTHERS] + ["full,none,train_fraction=0.324"],
+    "main": [f"k1,{m}" for m in dict.fromkeys([*PAPER, *train.REMEDIES])] + [UNBIASED],
     "seeds": [f"k1,{m}/seed{n}" for m in ("lm+pg+hc", "lm", "lineup", "none") for n in range(3)],
-    "speedrun": [f"k1,lineup,recipe=fast/seed{n}" for n in range(3)] + [f"k1,lineup,{ONE_EPOCH}"],
+    "speedrun": [f"k1,lineup,recipe={r}/seed{n}" for r in ("fast", "best") for n in range(3)],
     "holdout": [f"k1,lineup,recipe={r},train_fraction=0.4,holdout" for r in FAST],
     "choices": [f"k1,lm+pg+hc,{reading}" for reading in READINGS]
     + [f"k1,{m}+{part}" for m in ("lm", "rp", "bp") for part in ("pg", "hc")],
