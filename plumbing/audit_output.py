@@ -51,9 +51,8 @@ def models_report(settings: list[dict], cut: dict) -> list[str]:
     if others:
         rows = [[f"against {first['name']}", "F1 as written", "gap"]]
         for s in others:
-            rows.append(
-                [s["name"], *(with_interval(*c.values()) for c in s["against_first"].values())]
-            )
+            differences = [with_interval(*c.values()) for c in s["against_first"].values()]
+            rows.append([s["name"], *differences])
         lines += [*aligned(rows), "", "A difference whose interval holds 0 may be noise."]
         lines.append("With one run of a setting, the luck of its seed is not in the interval.\n")
     return lines + [f"{printable(s['name'])}. {s['probe']['verdict']}" for s in settings]

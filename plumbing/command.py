@@ -59,9 +59,8 @@ def parse(settings: type, description: str | None, argv: list[str] | None = None
         options = dict(f.metadata)
         del options["within"]
         if f.type is bool:
-            options["action"] = (
-                "store_true" if f.default is False else argparse.BooleanOptionalAction
-            )
+            on_or_off = argparse.BooleanOptionalAction
+            options["action"] = "store_true" if f.default is False else on_or_off
         else:
             options["type"] = f.type
             while get_args(options["type"]):  # list[str] | None -> str

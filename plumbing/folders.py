@@ -157,9 +157,7 @@ def group_by_setting(runs: list[str]) -> dict[str, list[str]]:
         name = run
         if mine := known.get(run):
             title = method_of(mine), mine["split"]
-            alike = [
-                other for other in known.values() if (method_of(other), other["split"]) == title
-            ]
+            alike = [o for o in known.values() if (method_of(o), o["split"]) == title]
             keys = dict.fromkeys(key for other in alike for key in other if key != "seed")
             differ = [key for key in keys if any(o.get(key) != mine.get(key) for o in alike)]
             seeds = [o["seed"] for o in alike if all(o.get(key) == mine.get(key) for key in differ)]

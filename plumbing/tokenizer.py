@@ -30,9 +30,8 @@ def read_options(folder: Path) -> dict:
 def longest_input(folder: Path, positions: int) -> int:
     """The window that a model says it was made for."""
     length = read_options(folder).get("model_max_length", positions)
-    return (
-        int(min(length, positions)) if type(length) in (int, float) and length >= 16 else positions
-    )
+    plausible = type(length) in (int, float) and length >= 16
+    return int(min(length, positions)) if plausible else positions
 
 
 def load_tokenizer(folder: Path, config: dict) -> Tokenizer:

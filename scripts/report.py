@@ -20,7 +20,8 @@ from plumbing.folders import method_name
 DOCS = ROOT / "docs"
 MODELS = {"base": "BERT-base", "minilm": "MiniLM-L12", "medium": "MiniLM-L6"}
 RECORDS = recorded(DOCS / "results.jsonl")
-PAPER = dict(re.findall(r"\n\| ([^|]+) \| (\S+ / \S+)", (DOCS / "results.md").read_text("utf-8")))
+PAGE = (DOCS / "results.md").read_text("utf-8")
+PUBLISHED = dict(re.findall(r"\n\| ([^|]+) \| (\S+ / \S+)", PAGE))
 
 
 def settings(pattern: str) -> dict[tuple[str, str], list[dict]]:
@@ -68,7 +69,8 @@ def table(spec: str) -> str:
     columns = dict(part.split("=") for part in parts)
     rows = []
     for (model, method), runs in settings(pattern).items():
-        row = [PAPER.get(method, "-") if c == "paper" else cell(runs, c) for c in columns.values()]
+        paper = PUBLISHED.get(method, "-")
+        row = [paper if column == "paper" else cell(runs, column) for column in columns.values()]
         rows.append([model, method, *row])
     return markdown(["Model", "Method", *columns], rows)
 

@@ -30,23 +30,26 @@ MODELS = {
     "medium": MINILM.format(6) + " --lr=1.5e-4 --warmup=0.1",
 }
 PAPER = ["none", "rp", "rp+pg+hc", "bp", "bp+pg+hc", "lm", "lm+pg+hc"]
+OTHERS = [name for name in train.REMEDIES if name not in PAPER]
+HEADLINE = ["lm+pg+hc", "lm", "lineup", "none"]
 READINGS = ["pg_average=True", "kl_after_prior=False", "context_first=True"]
 BRIEF, UNBIASED = "epochs=1,lr=0.00015,warmup=0.1", "full,none,train_fraction=0.324"
 REWORDED = ["", ",paraphrase_loss=augment", ",paraphrase_loss=js,paraphrase_supervised=True"]
-for idea in "frozen", "dropout", "rivals":  # of the fast recipe: undo one, to see what it brought
+IDEAS = ["frozen", "dropout", "rivals"]  # of the fast recipe: undo one, to see what it brought
+FAST = ["fast", "fast,batch_size=12", *[f"fast-but-{idea}" for idea in IDEAS]]
+for idea in IDEAS:
     undone = {idea: getattr(train.Recipe(), idea)}
     train.RECIPES[f"fast-but-{idea}"] = train.RECIPES["fast"]._replace(**undone)
-FAST = ["fast,batch_size=12", *[name for name in train.RECIPES if name.startswith("fast")]]
 # A run is "split,method,other settings", and then "/seed1" unless its seed is 0. Those that end in
 # "holdout" choose between methods, so they are scored on training articles and never see dev.
 GROUPS = {
-    "main": [f"k1,{m}" for m in dict.fromkeys([*PAPER, *train.REMEDIES])] + [UNBIASED],
-    "seeds": [f"k1,{m}/seed{n}" for m in ("lm+pg+hc", "lm", "lineup", "none") for n in range(3)],
+    "main": [f"k1,{m}" for m in PAPER + OTHERS] + [UNBIASED],
+    "seeds": [f"k1,{m}/seed{n}" for m in HEADLINE for n in range(3)],
     "speedrun": [f"k1,lineup,recipe={r}/seed{n}" for r in ("fast", "best") for n in range(3)],
     "holdout": [f"k1,lineup,recipe={r},train_fraction=0.4,holdout" for r in FAST],
     "choices": [f"k1,lm+pg+hc,{reading}" for reading in READINGS]
     + [f"k1,{m}+{part}" for m in ("lm", "rp", "bp") for part in ("pg", "hc")],
-    "splits": [f"k{k},{m}" for m in ("none", "lm", "lm+pg+hc", "lineup") for k in "2345"],
+    "splits": [f"k{k},{m}" for m in [*HEADLINE, "lineup,recipe=fast"] for k in "2345"],
     "later": [f"{run},{BRIEF}" for run in ("k4,lm", "k4,lineup", "k5,lineup")]
     + [f"full,none,train_fraction=0.119,{BRIEF}"],
     "full": [f"full,{m}" for m in [*PAPER, "none+pg+hc"]],
